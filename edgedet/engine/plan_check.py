@@ -8,6 +8,7 @@ from pathlib import Path
 
 from edgedet.engine.inspector import int8_note
 from edgedet.errors import EdgedetError
+from edgedet.runtime.check_images import RealImages
 from edgedet.runtime.gpu.plan import PlanBackend
 from edgedet.runtime.model_file import read_spec
 from edgedet.runtime.onnx_runtime import OnnxBackend
@@ -15,7 +16,9 @@ from edgedet.runtime.parity import compare_detections, probe_image
 from edgedet.spec import ModelSpec, Precision
 
 
-def check_plan(plan: Path, spec: ModelSpec, source: Path) -> list[str]:
+def check_plan(
+    plan: Path, spec: ModelSpec, source: Path, real: RealImages | None = None
+) -> list[str]:
     """Compare the boxes on a generated image, and return notes on what was found."""
     exported = read_spec(source)
     if "onnx" not in (spec.nms, exported.nms):  # That mode has the threshold in the graph.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
+from edgedet.files import PathLike
 from edgedet.models.detector import Model
+from edgedet.runtime.check_images import REAL_IMAGES, RealImages, read_real_images
 from edgedet.runtime.cpu import CpuBackend
 from edgedet.runtime.detector import Detector
 from edgedet.runtime.parity import compare_detections, probe_image
@@ -34,7 +37,38 @@ class Reference:
     detections: Detections
 
 
-def run_reference(model: Model, classes: tuple[str, ...], preprocess: Preprocess) -> Reference:
+def find_real_images(check_on: PathLike | None, *others: PathLike | None) -> RealImages | None:
+    """Read images from `check_on` or, with none, from the first of `others` that has some.
+
+    Each is a dataset, a folder of images or a video. The others may be gone, or be no source of
+    images at all, as a calibration table is. The check's result names the source that was used.
+    """
+    if check_on is not None:
+        return _read_source(check_on)
+    for source in others:
+        if source is not None and Path(source).exists():
+            with suppress(EdgedetError):
+                return _read_source(source)
+    return None
+
+
+def _read_source(source: PathLike) -> RealImages | None:
+    from edgedet.data.read import is_dataset, load_split
+    from edgedet.media.video import spread
+
+    if not is_dataset(source):
+        return read_real_images(source)
+    try:
+        split = load_split(source, "train")
+    except EdgedetError:
+        split = load_split(source, "all")
+    chosen = split.subset(spread(len(split), REAL_IMAGES))
+    return RealImages([sample.read() for sample in chosen], str(source))
+
+
+def run_reference(
+    model: Model, classes: tuple[str, ...], preprocess: Preprocess, real: RealImages | None = None
+) -> Reference:
     height, width = preprocess.size
     image = probe_image(max(height * 5 // 4, 8), max(width * 6 // 5, 8))
     outputs: list[Tensor] = []
@@ -43,7 +77,9 @@ def run_reference(model: Model, classes: tuple[str, ...], preprocess: Preprocess
     return Reference(image, [x[0].numpy() for x in outputs], detections)
 
 
-def require_half_range(model: Model, classes: tuple[str, ...], preprocess: Preprocess) -> None:
+def require_half_range(
+    model: Model, classes: tuple[str, ...], preprocess: Preprocess, real: RealImages | None = None
+) -> None:
     """Refuse a model if a weight, or a layer's input or output, is too large for FP16."""
     names = {module: name for name, module in model.named_modules()}
     peaks: list[tuple[float, str]] = []

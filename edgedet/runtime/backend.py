@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from edgedet.detections import Detections
 from edgedet.spec import ModelSpec
 
@@ -21,6 +23,15 @@ class Backend(Protocol):
 
         They are NumPy arrays or, if `on_gpu`, also objects with `__cuda_array_interface__`.
         """
+
+    def run_network(self, images: Sequence[Any]) -> Sequence[np.ndarray]:
+        """Return the raw outputs, `spec.decode.tensors`, with `spec.batch` rows, on the host.
+
+        An ONNX file with NMS inside gives its count, boxes, scores and labels instead.
+        """
+
+    def pinned_frame(self, height: int, width: int) -> np.ndarray:
+        """Return a black (height, width, 3) uint8 frame, in the memory that is read fastest."""
 
     def time_stages(self, images: Sequence[Any]) -> dict[str, float]:
         """Run `detect` once, and return the milliseconds of each stage, in order."""

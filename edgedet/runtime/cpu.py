@@ -39,9 +39,11 @@ class CpuBackend(ABC):
         return self._run(images)[1]
 
     def run_network(self, images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Return the graph's own outputs, for a whole batch."""
         self._load(images)
         return self._forward()
+
+    def pinned_frame(self, height: int, width: int) -> np.ndarray:
+        return np.zeros((height, width, 3), np.uint8)
 
     def close(self) -> None:
         self._images = np.empty(0, np.float32)
