@@ -7,12 +7,12 @@ in GStreamer's own packet format (GDP), which carries timestamps and size change
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import select
 import shlex
 import shutil
+import signal
 import struct
 import subprocess
 import threading
@@ -32,6 +32,7 @@ from edgedet.media.frames import DEFAULT_FPS, Picture
 from edgedet.media.images import check_size
 
 SILENCE_LIMIT_S = 20  # The first start after an install scans all plugins, which is slow.
+STOP_LIMIT_S = 5
 
 _HEADER = struct.Struct(">4xHIQQ36x")  # Payload type and length, timestamp and duration in ns.
 _BUFFER, _CAPS = 1, 2
@@ -40,13 +41,21 @@ _FROM_NVMM = "nvvidconv ! video/x-raw,format=BGRx"  # Converts in hardware, into
 _INSTALL = "sudo apt install gstreamer1.0-tools gstreamer1.0-plugins-{base,good,bad}"
 
 
+def has_element(name: str) -> bool:
+    """Whether GStreamer is installed and has this element, such as a Jetson's nvv4l2decoder."""
+    # By default, a plugin must be as new as GStreamer. NVIDIA's declares 1.14 on GStreamer 1.20.
+    command = ["gst-inspect-1.0", "--exists", "--atleast-version=1.0", name]
+    try:
+        return subprocess.run(command, capture_output=True, timeout=60).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
 @cache
 def hardware_converter() -> str | None:
     """Return the elements that take frames from a Jetson's decoder, or None on other machines."""
-    if not (Path("/etc/nv_tegra_release").exists() and shutil.which("gst-inspect-1.0")):
-        return None
-    found = subprocess.run(["gst-inspect-1.0", "--exists", "nvv4l2decoder"], capture_output=True)
-    return _FROM_NVMM if found.returncode == 0 else None
+    is_jetson = Path("/etc/nv_tegra_release").exists()
+    return _FROM_NVMM if is_jetson and has_element("nvv4l2decoder") else None
 
 
 def hardware_pipeline(url: str) -> str | None:
@@ -79,6 +88,10 @@ def pipeline_files(pipeline: str) -> list[str]:
 
 def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
     """Yield the pictures that reach the pipeline's end. A closing `appsink` is left out."""
+    if os.name != "posix":  # Only there can a program inherit the pipe by its number.
+        raise EdgedetError("GStreamer pipelines need Linux or macOS. Give a file or an address.")
+    import fcntl
+
     if not shutil.which("gst-launch-1.0"):
         raise EdgedetError(f"This source needs GStreamer. Run: {_INSTALL}")
     try:
@@ -99,6 +112,7 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
                 stderr=subprocess.PIPE,
                 pass_fds=[writer],
                 start_new_session=True,  # Ctrl-C is ours to handle. It ends when the pipe closes.
+                restore_signals=False,  # SIGPIPE stays ignored, or a closed pipe would kill it.
                 env={**os.environ, "LC_ALL": "C.UTF-8"},
             )
         messages: deque[bytes] = deque(maxlen=50)
@@ -112,22 +126,28 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
                 messages.append(b"ERROR: no frames arrive")
                 failed = True
             finally:
-                pipe.close()
-                process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(1)
-                process.kill()
+                pipe.close()  # First, or it may be stuck in writing a frame.
+                _stop(process)
                 listener.join(1)
     if failed:
         text = b"".join(messages).decode(errors="replace")
         found = re.search(r"(?:ERROR|WARNING): (?:from element \S+ )?(.*)", text)
         reason = scrub(found[1], pipeline).rstrip(". ") if found else "it stopped"
+        reason = re.sub(r'\w+://[^\s"]+', lambda url: redact(url[0]), reason)  # As of a redirect.
         step = "Try it in gst-launch-1.0, ending in `! videoconvert ! fakesink`."
         if 'no element "nv' in reason:
             step = "It needs a Jetson. There, run: sudo apt install nvidia-l4t-gstreamer"
         elif "no element" in reason:
             step = f"Check the name, or run: {_INSTALL}"
         raise EdgedetError(f"GStreamer cannot run {redact(pipeline)}: {reason}.\n{step}")
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Let gst-launch release its devices. A CSI camera's daemon can hang if it does not."""
+    process.send_signal(signal.SIGINT)  # The only one on which it goes to the NULL state.
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(STOP_LIMIT_S)
+    process.kill()
 
 
 def _pictures(pipe: int) -> Generator[Picture, None, None]:

@@ -56,7 +56,7 @@ def test_the_command_records_two_cameras_and_hides_the_password(camera, capfd):
     model = str(toy_model("toy.onnx", batch=2))
     words = [model, camera.url, camera.url, "--json", "b.jsonl", "-o", "out", "--max-frames", "40"]
     assert main(["infer", *words]) == 0
-    name = camera.url.replace(PASSWORD, "***")
+    name = f"rtsp://127.0.0.1:{camera.port}/cam"
     lines = read_lines("b.jsonl")
     assert {line["source"] for line in lines} == {name, f"{name}#2"}
     assert all(len(line["detections"]) == 1 for line in lines)
