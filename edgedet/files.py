@@ -1,16 +1,43 @@
-"""Checks on the files that a command reads, and atomic writing of those that it makes."""
+"""Checks on the files that a command reads, and the one rule for those that it writes.
+
+Nothing is lost but an earlier result of the same kind, replaced by a complete new one. A command
+calls `require_output` before its work, and writes through `atomic_write`. Both take one of the
+kinds in `output_kinds`.
+"""
 
 from __future__ import annotations
 
+import errno
+import filecmp
+import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 
 from edgedet.errors import EdgedetError
+from edgedet.output_kinds import Kind
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
+
+log = logging.getLogger(__name__)
+
+_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TORCH_WRITE_FAILED = re.compile("PytorchStreamWriter failed|unexpected pos")
+
+_unfinished: set[Path] = set()  # The temporary files of the `atomic_write` blocks now open.
+
+
+class WriteError(EdgedetError, OSError):
+    """A file could not be written, most often because the disk is full."""
+
+    @classmethod
+    def of(cls, path: PathLike, reason: str | None) -> WriteError:
+        return cls(f"Cannot write {path}: {reason}. Free some space, or choose another place.")
 
 
 def require_file(path: PathLike, what: str) -> Path:
@@ -25,41 +52,171 @@ def require_file(path: PathLike, what: str) -> Path:
     return file
 
 
-def require_output(output: PathLike, inputs: Iterable[PathLike | None] = ()) -> Path:
-    """Return `output`, unless it is a folder or one of `inputs` under any name."""
-    file = Path(output)
-    if file.is_dir():
-        raise EdgedetError(f"The output {file} is a folder. Give a file name.")
-    for source in inputs:
-        if (
-            source is not None
-            and file.exists()
-            and os.path.exists(source)
-            and file.samefile(source)
-        ):
+def require_output(
+    output: PathLike, inputs: Iterable[PathLike | None] = (), kind: Kind | None = None
+) -> Path:
+    """Return `output` if a result of `kind` may be written there. Call it before the work.
+
+    It must be a file name in a place that can be written, and none of `inputs` under any name.
+    A file that is already there must be empty, or an earlier result of the same kind.
+    """
+    require_outputs([(output, kind)], inputs)
+    return Path(output)
+
+
+def require_outputs(
+    outputs: Iterable[tuple[PathLike | None, Kind | None]], inputs: Iterable[PathLike | None] = ()
+) -> None:
+    """`require_output` for each (path, kind) of a command, which must also name different files.
+
+    A path of None is an output that was not asked for, or an input that was not given.
+    """
+    read = {_identity(path) for path in inputs if path is not None} - {None}
+    named: set[str] = set()
+    for output, kind in outputs:
+        if output is None:
+            continue
+        if _ADDRESS.match(os.fspath(output)):
+            raise EdgedetError("Cannot write to an address. Name a file as the output.")
+        file = Path(output)
+        if file.is_dir() or os.fspath(output).endswith(("/", os.sep)):
+            raise EdgedetError(f"The output {file} is a folder. Give a file name.")
+        if _identity(file) in read:
             raise EdgedetError(f"The output {file} is also an input. Choose another name.")
-    return file
+        if is_stream(file):
+            continue
+        target = os.path.realpath(file)
+        if os.path.normcase(target) in named:
+            raise EdgedetError(f"{file} is named for two outputs. Choose another name.")
+        named.add(os.path.normcase(target))
+        _require_writable(file, Path(target))
+        if kind and _has_content(file) and not kind.recognises(file):
+            raise EdgedetError(
+                f"{file} exists, and is not {kind.name} that edgedet wrote.\n"
+                "Choose another name for the output, or move or delete that file."
+            )
+
+
+def _require_writable(shown: Path, target: Path) -> None:
+    folder = next(parent for parent in target.parents if parent.exists())
+    if not folder.is_dir():
+        raise EdgedetError(f"Cannot write {shown}: {folder} is not a folder. Choose another place.")
+    for path in (folder, target):
+        if path.exists() and not os.access(path, os.W_OK):
+            raise EdgedetError(f"Cannot write {shown}: {path} is read-only. Choose another place.")
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    """Return what all names of one file share, or None if `path` names no file."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _has_content(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size > 0
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether `path` is stdout, a device or a pipe, which is written to and never replaced."""
+    special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return special or os.fspath(path) == "/dev/stdout"
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` when the block ends without an error.
+def atomic_write(
+    path: PathLike, kind: Kind | None = None, *, earlier: list[Path] | None = None
+) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` when the block ends without an error.
 
-    The temporary name keeps the suffix, for writers that choose a format by it.
+    The temporary name keeps the suffix, for writers that choose a format by it. It may be given
+    to a function that itself writes atomically.
+
+    Args:
+        kind: What is written. The file gets that kind's mark, and `publish` decides what becomes
+            of an earlier one. Leave it out only for edgedet's cache, scratch and work folders.
+        earlier: As in `publish`.
+
+    Raises:
+        WriteError: If the disk is full.
     """
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():  # A device or a pipe must not be replaced.
-        yield target
+    if is_stream(path) or Path(path) in _unfinished:
+        yield Path(path)
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{target.stem[:50]}.{os.urandom(4).hex()}.tmp{target.suffix}")
+    _unfinished.add(temporary)
     try:
-        yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.replace(target)
+        with explain_full_disk(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+            if kind and kind.add_mark:
+                kind.add_mark(temporary)
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+            publish(temporary, target, kind, earlier=earlier)
     finally:
+        _unfinished.discard(temporary)
         temporary.unlink(missing_ok=True)
+
+
+def publish(
+    new: Path,
+    target: Path,
+    kind: Kind | None,
+    *,
+    complete: bool = True,
+    earlier: list[Path] | None = None,
+) -> None:
+    """Rename the finished file `new` to `target`. This is the only place where a file is replaced.
+
+    A file at `target` is lost only if it is an earlier result of `kind` that can be made again
+    and `new` is `complete`, or if the two are the same. Otherwise it becomes NAME.previous.EXT.
+
+    Args:
+        earlier: For a run of many files, which does not know yet whether it will be complete.
+            A file that `new` would replace is renamed too, and its new name is added to this
+            list, for the run to delete when it is.
+    """
+    if _has_content(target) and (kind or not complete):
+        replaceable = complete and kind is not None and _replaceable(target, kind)
+        replace_now = replaceable and earlier is None
+        if not replace_now and not filecmp.cmp(new, target, shallow=False):
+            kept = target.replace(unused_name(target, "previous"))
+            if replaceable and earlier is not None:
+                earlier.append(kept)
+            else:
+                log.warning("The earlier %s is now %s.", target, kept.name)
+    new.replace(target)
+
+
+def _replaceable(file: Path, kind: Kind) -> bool:
+    return kind.recognises(file) and not (kind.irreplaceable and kind.irreplaceable(file))
+
+
+def unused_name(path: Path, tag: str) -> Path:
+    """Return NAME.TAG.EXT, or the first of NAME.TAG-2.EXT and so on that does not exist."""
+    stem = os.fsdecode(os.fsencode(path.stem)[:220])  # A name may have 255 bytes.
+    names = (f"{stem}.{tag}{f'-{n}' if n > 1 else ''}{path.suffix}" for n in count(1))
+    return next(file for file in map(path.with_name, names) if not os.path.lexists(file))
+
+
+@contextmanager
+def explain_full_disk(path: PathLike) -> Iterator[None]:
+    """Turn a library's failure to write `path` for lack of room into a `WriteError`."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except (OSError, RuntimeError) as error:
+        # PyTorch answers a failed write with a RuntimeError of its own.
+        for cause in (error, error.__context__):
+            if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+                raise WriteError.of(path, cause.strerror) from None
+        if _TORCH_WRITE_FAILED.search(str(error)):
+            raise WriteError.of(path, "the disk took only a part of it") from None
+        raise
 
 
 def cache_dir(name: str) -> Path:
