@@ -14,13 +14,14 @@ from typing import Literal
 from edgedet.errors import EdgedetError
 from edgedet.records import from_plain, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ONNX_KEY = "edgedet.spec"  # In the ONNX model's `metadata_props`.
 TORCHSCRIPT_FILE = "edgedet_spec.json"  # In the TorchScript archive's extra files.
 
 MAX_SIDE = 8192
 MAX_BATCH = 256
 MAX_DETECTIONS = 100_000
+DEFAULT_THRESHOLD = 0.3  # For a model that carries no threshold of its own.
 
 Size = tuple[int, int]
 Triple = tuple[float, float, float]
@@ -193,12 +194,21 @@ class ModelSpec:
     preprocess: Preprocess
     decode: Decode
     two_stage: TwoStage | None = None
+    # What training learned. Models from elsewhere, and files of format 1, have neither.
+    best_threshold: float | None = None  # The score from which boxes were most often right.
+    trained_size: Size | None = None  # The input size that the weights were validated at.
     built_with: dict[str, str] = field(default_factory=dict)  # Tool or device -> version or name.
 
     def __post_init__(self) -> None:
         require(1 <= self.batch <= MAX_BATCH, f"batch must be 1 to {MAX_BATCH}, not {self.batch}")
         require(0 < len(self.classes) == self.decode.num_classes, "each class needs one name")
         require(bool(self.decode.levels) == (self.two_stage is None), "the anchors are missing")
+        require(0 <= self.threshold <= 1, f"best_threshold must be 0 to 1, not {self.threshold}")
+
+    @property
+    def threshold(self) -> float:
+        """The score from which to show and count boxes, unless the user names another."""
+        return DEFAULT_THRESHOLD if self.best_threshold is None else self.best_threshold
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))

@@ -43,6 +43,11 @@ class Metrics:
         """The best score threshold at IoU 0.5, or None if no detection is right."""
         return best_f1(self.split, self.detections, any_class=self.proposals)
 
+    @property
+    def best_threshold(self) -> float | None:
+        """The threshold of `best_f1` as `eval` prints it, and as a trained model carries it."""
+        return round(self.best_f1.threshold, 3) if self.best_f1 else None
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from edgedet import __version__
+from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
 from edgedet.records import digest
+from edgedet.spec import Size
 
 FORMAT_VERSION = 1
 
@@ -31,6 +33,8 @@ class Checkpoint:
     preset: str | None = None
     settings: Settings | None = None  # Those that the model was trained with.
     ranges: dict[str, float] = field(default_factory=dict)  # Learned by --qat.
+    best_threshold: float | None = None  # The score with the best F1 in validation.
+    trained_size: Size | None = None  # The input size, if edgedet trained these weights.
     resume: dict[str, Any] | None = None
 
 
@@ -123,12 +127,18 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
             f"{file} has checkpoint format {lookup(own, 'format')}, and this edgedet reads "
             f"{FORMAT_VERSION}. Upgrade edgedet."
         )
+    settings = json.loads(own["settings"])
+    # In a file with no such entry, a preset that has no published weights shows that we trained it.
+    ours = own["preset"] not in (None, *TORCHVISION)
+    trained_size = own.get("trained_size", lookup(settings, "input_size") if ours else None)
     return Checkpoint(
         weights=weights,
         classes=classes,
         preset=own["preset"],
-        settings=json.loads(own["settings"]),
+        settings=settings,
         ranges=own["ranges"],
+        best_threshold=own.get("best_threshold"),
+        trained_size=(trained_size[0], trained_size[1]) if trained_size else None,
         resume=content.get("resume"),
     )
 
@@ -141,6 +151,8 @@ def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
         "preset": checkpoint.preset,
         "settings": json.dumps(checkpoint.settings, default=str),
         "ranges": checkpoint.ranges,
+        "best_threshold": checkpoint.best_threshold,
+        "trained_size": checkpoint.trained_size,
     }
     # A weight that several levels share is stored once.
     plain = {x.data_ptr(): x.cpu().contiguous() for x in checkpoint.weights.values()}
