@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from edgedet.errors import EdgedetError
@@ -18,6 +19,26 @@ def class_name(value: object) -> str:
     return name
 
 
+def find_classes(names: Collection[str], among: Sequence[str]) -> dict[str, int]:
+    """Return the index in `among` of each of `names` that it has. Everything matches names so.
+
+    Case, spaces, `_` and `-` do not count, unless they tell two classes apart on either side, as
+    with the chess pieces "K" and "k".
+    """
+    exact = {name: index for index, name in enumerate(among)}
+    alike = defaultdict(list)
+    for name, index in exact.items():
+        if name not in names:
+            alike[_loose(name)].append(index)
+    found = {}
+    for name in names:
+        if name in exact:
+            found[name] = exact[name]
+        elif len(candidates := alike[_loose(name)]) == 1:
+            found[name] = candidates[0]
+    return found
+
+
 def match_classes(
     classes: Sequence[str], declared: Collection[str], used: Collection[str], where: object
 ) -> dict[str, int]:
@@ -29,9 +50,7 @@ def match_classes(
     exact = {name: label for label, name in enumerate(classes)}
     if len(exact) < len(classes):
         raise EdgedetError(f"The classes {_few(classes)} hold a name twice. Rename one of them.")
-    loose = {_loose(name): label for name, label in exact.items() if name not in declared}
-    found = {name: exact.get(name, loose.get(_loose(name))) for name in declared}
-    labels = {name: label for name, label in found.items() if label is not None}
+    labels = find_classes(declared, classes)
     matched = set(labels.values())
     data_only = [name for name in declared if name in used and name not in labels]
     model_only = [name for name, label in exact.items() if label not in matched]

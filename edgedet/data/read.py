@@ -15,7 +15,7 @@ from edgedet.data.classes import match_classes
 from edgedet.data.coco import find_coco
 from edgedet.data.dataset import Dataset, Split
 from edgedet.data.folders import UNNAMED, Sources, Tree, split_name
-from edgedet.data.holdout import hold_out
+from edgedet.data.holdout import HOLDOUT, hold_out
 from edgedet.data.voc import find_voc
 from edgedet.data.yolo import find_yolo
 from edgedet.errors import EdgedetError
@@ -34,7 +34,9 @@ def is_dataset(path: PathLike) -> bool:
         return True
 
 
-def load_dataset(path: PathLike, *, classes: Sequence[str] | None = None, seed: int = 0) -> Dataset:
+def load_dataset(
+    path: PathLike, *, classes: Sequence[str] | None = None, seed: int = 0, holdout: int = HOLDOUT
+) -> Dataset:
     """Return the training and validation splits of a folder, COCO file or `data.yaml`.
 
     Args:
@@ -47,7 +49,7 @@ def load_dataset(path: PathLike, *, classes: Sequence[str] | None = None, seed: 
             raise EdgedetError(
                 f"{path} has no training split, only {' and '.join(sources)}. Add one called train."
             )
-        train, val = _train_and_val(path, sources, _given_val(sources), classes, seed)
+        train, val = _train_and_val(path, sources, _given_val(sources), classes, seed, holdout)
     if train.ignore.all():
         raise EdgedetError(f"The training images of {path} have no boxes. Check the labels.")
     notes = tuple(dict.fromkeys(train.notes + val.notes))
@@ -55,7 +57,12 @@ def load_dataset(path: PathLike, *, classes: Sequence[str] | None = None, seed: 
 
 
 def load_split(
-    path: PathLike, which: str = "val", *, classes: Sequence[str] | None = None, seed: int = 0
+    path: PathLike,
+    which: str = "val",
+    *,
+    classes: Sequence[str] | None = None,
+    seed: int = 0,
+    holdout: int = HOLDOUT,
 ) -> Split:
     """Return one split. Show the user its `notes` and `skipped`, as `split_notes` words them.
 
@@ -72,12 +79,12 @@ def load_split(
         if name not in ("train", "val", "test") and which != UNNAMED:
             raise EdgedetError(f"There is no split {which!r}. Choose train, val, test or all.")
         if training and name == "train":
-            return _train_and_val(path, sources, _given_val(sources), classes, seed)[0]
+            return _train_and_val(path, sources, _given_val(sources), classes, seed, holdout)[0]
         if name == "val":
             if val := _given_val(sources):
                 return _splits(path, {name: val}, classes)[0]
             if training:
-                return _train_and_val(path, sources, None, classes, seed)[1]
+                return _train_and_val(path, sources, None, classes, seed, holdout)[1]
         if name in (UNNAMED, "val"):
             name = training or ("val" if "val" in sources else "test")
         elif name == "test" and list(sources) == [UNNAMED]:
@@ -143,11 +150,12 @@ def _train_and_val(
     val: Annotations | None,
     classes: Sequence[str] | None,
     seed: int,
+    holdout: int,
 ) -> tuple[Split, Split]:
     pool = sources[str(_training_name(sources))]()
     train, *others = _splits(path, {"train": pool} | ({"val": val} if val else {}), classes)
     if not others or (shared := np.isin(train.paths, others[0].paths)).all():
-        return hold_out(train, pool.labelled(), seed)
+        return hold_out(train, pool.labelled(), seed, holdout)
     if shared.any():
         note = f"Images left out of training because validation has them too: {shared.sum():,}."
         train = replace(train.subset(np.flatnonzero(~shared)), notes=(*train.notes, note))

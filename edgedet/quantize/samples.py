@@ -30,6 +30,7 @@ class Samples:
     guard: Sequence[Path]
     labels: Split | None  # Of the guard's images, if they have boxes.
     fingerprint: str
+    notes: tuple[str, ...] = ()  # What was not used, and why.
 
 
 def read_all(files: Sequence[Path]) -> Iterator[np.ndarray]:
