@@ -69,6 +69,8 @@ def _candidates(options: tuple[Any, ...], value: Any, where: str) -> tuple[Any, 
 
 def _record(kind: type, value: dict[str, Any], where: str) -> Any:
     hints = get_type_hints(kind)
+    if "type" in value and "type" in hints:  # A wrong type is the cause of whatever else is wrong.
+        _convert(hints["type"], value["type"], f"{where}.type")
     known = {k: _convert(hints[k], v, f"{where}.{k}") for k, v in value.items() if k in hints}
     for name in value:
         if name not in hints:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 
+from edgedet.config.old_names import with_current_names
 from edgedet.config.presets import PRESETS
 from edgedet.config.settings import CONFIG_SUFFIXES, Settings, lookup, read_settings, with_options
 from edgedet.config.version2 import upgrade
@@ -27,7 +28,7 @@ def load_settings(cfg: PathLike) -> Settings:
         raise EdgedetError(
             f"{cfg} is neither a config file nor a preset.\nThe presets are {', '.join(PRESETS)}."
         )
-    return upgrade(read_settings(cfg))
+    return upgrade(with_current_names(read_settings(cfg)))
 
 
 def with_class_count(settings: Settings, count: int) -> Settings:

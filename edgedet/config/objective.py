@@ -73,6 +73,7 @@ class TrainRules:
     allowed_border: float = -1.0
     pos_weight: Literal[-1, 0, 1] = -1
     debug: object = None
+    mask_size: object = None
 
 
 @dataclass(frozen=True, kw_only=True)

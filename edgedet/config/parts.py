@@ -106,7 +106,7 @@ class DilatedEncoder:
     out_channels: int
     block_mid_channels: int
     num_residual_blocks: int
-    block_dilations: tuple[int, ...]
+    block_dilations: tuple[int, ...] = (2, 4, 6, 8)  # Fixed at these in early releases.
 
     def __post_init__(self) -> None:
         enough = len(self.block_dilations) >= self.num_residual_blocks
@@ -191,6 +191,7 @@ class TestRules:
     score_thr: float = 0.0
     nms_pre: int = -1
     min_bbox_size: float = -1.0
+    mask_thr_binary: object = None  # Left over where a config drops its base's masks.
 
     def __post_init__(self) -> None:
         self.to_spec()

@@ -104,6 +104,22 @@ class ColorJitter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PhotoMetricDistortion:
+    """Each of its changes, and a shuffle of the channels, is made to half of the images."""
+
+    type: Literal["PhotoMetricDistortion"]
+    brightness_delta: float = 32.0  # In grey levels.
+    contrast_range: tuple[float, float] = (0.5, 1.5)
+    saturation_range: tuple[float, float] = (0.5, 1.5)
+    hue_delta: float = 18.0  # In degrees.
+
+    def __post_init__(self) -> None:
+        require(min(self.brightness_delta, self.hue_delta) >= 0, "no delta may be below 0")
+        for low, high in (self.contrast_range, self.saturation_range):
+            require(0 <= low <= high, "each range must rise from 0 or above")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScaleCrop:
     """Fill a canvas of `size` with a crop of an image at `scale_range` times its size in testing.
 
@@ -134,5 +150,6 @@ Transform = (
     | FilterAnnotations
     | Pad
     | ColorJitter
+    | PhotoMetricDistortion
     | ScaleCrop
 )

@@ -15,6 +15,9 @@ from edgedet.models.heads import HEADS
 
 # Steps of a pipeline that only move data about.
 PLUMBING = {"LoadImageFromFile", "LoadImageFromNDArray", "LoadAnnotations", "PackDetInputs"}
+_Detector = Literal[
+    "RetinaNet", "ATSS", "YOLOF", "SingleStageDetector", "RPN", "FasterRCNN", "CascadeRCNN"
+]
 _TWO_STAGE = ("FasterRCNN", "CascadeRCNN")
 
 
@@ -22,9 +25,7 @@ _TWO_STAGE = ("FasterRCNN", "CascadeRCNN")
 class _Outline:
     """The sections that `model` may have."""
 
-    type: Literal[
-        "RetinaNet", "ATSS", "YOLOF", "SingleStageDetector", "RPN", "FasterRCNN", "CascadeRCNN"
-    ]
+    type: _Detector
     data_preprocessor: parts.Preprocessor = parts.Preprocessor()
     backbone: parts.ResNet | parts.TimmBackbone
     neck: parts.Fpn | parts.DilatedEncoder | None = None
@@ -37,13 +38,25 @@ class _Outline:
     pretrained: object = None
 
 
-def read_model(settings: Settings, *, training: bool = False) -> ModelConfig:
-    """Read the model's settings. Without `training`, those that only training uses are skipped."""
+def require_known_detector(settings: Settings) -> None:
+    """Refuse another detector by its name, and a mask head, before any setting that they bring."""
     if "model" not in settings:
         raise EdgedetError(
             "The config has no `model`. Give a detector's config, or a preset's name."
         )
+    typed(_Detector, lookup(settings, "model.type"), "model.type")
+    if lookup(settings, "model.roi_head.mask_head"):
+        raise EdgedetError(
+            "Cannot use this config: model.roi_head.mask_head is set, and edgedet has no masks."
+        )
+
+
+def read_model(settings: Settings, *, training: bool = False) -> ModelConfig:
+    """Read the model's settings. Without `training`, those that only training uses are skipped."""
+    require_known_detector(settings)
     model = settings["model"]
+    if not training:  # The checkpoint replaces whatever the weights would start from.
+        model = {key: without(part, "init_cfg") for key, part in without(model, "init_cfg").items()}
     outline: _Outline = typed(_Outline, model, "model")
     two_stage = outline.type in _TWO_STAGE
     name, part = ("rpn_head", ".rpn") if two_stage or outline.type == "RPN" else ("bbox_head", "")
@@ -139,15 +152,15 @@ def _read_second_stage(model: Settings, proposals: parts.TestRules, training: bo
 
 
 def read_steps(steps: Any, kind: Any, where: str) -> tuple[Any, ...]:
-    """Read a pipeline's steps as `kind`, leaving out its plumbing."""
-    listed: tuple[dict[str, object], ...] = typed(tuple[dict[str, object], ...], steps, where)
+    """Read a pipeline's steps as `kind`, leaving out its plumbing and steps that are None."""
+    listed: tuple[Settings | None, ...] = typed(tuple[dict[str, object] | None, ...], steps, where)
     for step in listed:
-        if step.get("color_type", "color") != "color":
+        if lookup(step, "color_type", "color") != "color":
             raise EdgedetError(f"Cannot use this config: {where} must load images in colour.")
     return tuple(
         typed(kind, step, f"{where}.{index}")
         for index, step in enumerate(listed)
-        if str(step.get("type")) not in PLUMBING
+        if step is not None and str(step.get("type")) not in PLUMBING
     )
 
 

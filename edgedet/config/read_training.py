@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any, get_args, get_type_hints
 
-from edgedet.config.pipeline import Transform
-from edgedet.config.read_model import read_steps
+from edgedet.config import pipeline
+from edgedet.config.read_model import PLUMBING, read_model, read_steps
 from edgedet.config.settings import Settings, innermost_dataset, lookup, typed, without
-from edgedet.config.training import Ema, Loading, Loop, OptimWrapper, Scheduler, TrainConfig
+from edgedet.config.training import (
+    EarlyStopping,
+    Ema,
+    Loading,
+    Loop,
+    OptimWrapper,
+    Scheduler,
+    TrainConfig,
+)
 from edgedet.errors import EdgedetError
+from edgedet.spec import Size
 
+_Hook = Ema | EarlyStopping
 _IDLE_HOOKS = {"NumClassCheckHook", "CheckInvalidLossHook", "MemoryProfilerHook"}
+_WRAPPERS = ("RepeatDataset", "MultiImageMixDataset")
+_RESIZING = (
+    pipeline.Resize,
+    pipeline.RandomResize,
+    pipeline.RandomChoiceResize,
+    pipeline.ScaleCrop,
+)
 
 
 def read_training(settings: Settings) -> TrainConfig:
+    """Read how a config trains. A model that is not supported is reported before its recipe."""
+    model = read_model(settings, training=True)
     if "optim_wrapper" not in settings:
         raise EdgedetError(
             "The config has no optim_wrapper, so it says nothing of training.\n"
@@ -24,14 +44,28 @@ def read_training(settings: Settings) -> TrainConfig:
     listed: tuple[object, ...] = typed(
         tuple[object, ...], lookup(settings, "custom_hooks", []), "custom_hooks"
     )
-    hooks = [hook for hook in listed if str(lookup(hook, "type")) not in _IDLE_HOOKS]
-    averages: tuple[Ema, ...] = typed(tuple[Ema, ...], hooks, "custom_hooks")
+    _refuse_unsupported(
+        _unsupported(listed, _Hook, _IDLE_HOOKS, "custom_hooks"),
+        *(
+            _unsupported(dataset.get("pipeline"), pipeline.Transform, PLUMBING, f"{where}.pipeline")
+            for where, dataset in _datasets(settings).items()
+        ),
+    )
+    hooks: list[_Hook] = [
+        typed(_Hook, hook, f"custom_hooks.{index}")
+        for index, hook in enumerate(listed)
+        if hook is not None and str(lookup(hook, "type")) not in _IDLE_HOOKS
+    ]
+    loop: Loop = typed(Loop, settings.get("train_cfg"), "train_cfg")
+    stopping = loop.early_stopping or next((h for h in hooks if isinstance(h, EarlyStopping)), None)
+    if stopping and stopping.metric in ("AR@300", "AR@1000") and not model.proposals_only:
+        raise EdgedetError(f"Early stopping cannot monitor {stopping.metric}: only an RPN has it.")
     config = TrainConfig(
         optim=typed(OptimWrapper, settings["optim_wrapper"], "optim_wrapper"),
         schedulers=typed(tuple[Scheduler, ...], schedulers, "param_scheduler"),
-        loop=typed(Loop, settings.get("train_cfg"), "train_cfg"),
-        loading=_read_loading(settings),
-        ema=averages[0] if averages else None,
+        loop=replace(loop, early_stopping=stopping),
+        loading=_read_loading(settings, model.input.size),
+        ema=next((hook for hook in hooks if isinstance(hook, Ema)), None),
         load_from=typed(str | None, settings.get("load_from"), "load_from"),
     )
     if lookup(settings, "auto_scale_lr.enable"):
@@ -42,7 +76,76 @@ def read_training(settings: Settings) -> TrainConfig:
     return config
 
 
-def _read_loading(settings: Settings) -> Loading:
+def _unsupported(entries: object, kinds: Any, idle: set[str], where: str) -> dict[str, str]:
+    """Return the path and type of each entry in a list that is not in the union `kinds`."""
+    known = idle | {n for kind in get_args(kinds) for n in get_args(get_type_hints(kind)["type"])}
+    listed = entries if isinstance(entries, (list, tuple)) else ()
+    return {
+        f"{where}.{index}": str(name)
+        for index, entry in enumerate(listed)
+        if (name := lookup(entry, "type")) and str(name) not in known
+    }
+
+
+def _refuse_unsupported(*groups: dict[str, str]) -> None:
+    """Name all such hooks and transforms at once, with the option that leaves them out."""
+    found = {path: name for group in groups for path, name in group.items()}
+    if found:
+        raise EdgedetError(
+            f"Cannot use this config: training has no {', '.join(found.values())}.\n"
+            f"To train without {'them' if len(found) > 1 else 'it'}, add --cfg-options "
+            + " ".join(f"{path}=None" for path in found)
+        )
+
+
+def _datasets(settings: Settings) -> dict[str, Settings]:
+    """Return the training dataset and then each wrapper around it, by their paths."""
+    where, dataset = "train_dataloader.dataset", lookup(settings, "train_dataloader.dataset", {})
+    chain: dict[str, Settings] = {}
+    while isinstance(dataset, dict):
+        chain = {where: dataset, **chain}
+        if dataset.get("dataset"):
+            if (wrapper := dataset.get("type")) not in _WRAPPERS:
+                raise EdgedetError(f"Cannot use this config: {where}.type cannot be {wrapper!r}.")
+            where, dataset = f"{where}.dataset", dataset["dataset"]
+        elif isinstance(joined := dataset.get("datasets"), (list, tuple)) and joined:
+            where, dataset = f"{where}.datasets.0", joined[0]
+        else:
+            break
+    return chain
+
+
+def _read_pipeline(datasets: dict[str, Settings], tested: Size) -> tuple[pipeline.Transform, ...]:
+    """Join the pipelines of `_datasets`. `tested` is the model's input size."""
+    sections = {
+        f"{where}.pipeline": dataset["pipeline"]
+        for where, dataset in datasets.items()
+        if "pipeline" in dataset
+    }
+    if not sections:
+        raise EdgedetError("Cannot use this config: train_dataloader.dataset has no pipeline.")
+    steps = tuple(
+        step
+        for where, section in sections.items()
+        for step in read_steps(section, pipeline.Transform, where)
+    )
+    gaps = [
+        f"{where}.{index}"
+        for where, section in sections.items()
+        for index, step in enumerate(section)
+        if step is None
+    ]
+    if gaps and not any(isinstance(step, _RESIZING) for step in steps):
+        height, width = tested
+        raise EdgedetError(
+            "With those steps left out, nothing resizes the training images.\n"
+            f"After the other options, add {gaps[0]}.type=Resize {gaps[0]}.keep_ratio=True "
+            f"{gaps[0]}.scale=[{width},{height}]"
+        )
+    return steps
+
+
+def _read_loading(settings: Settings, tested: Size) -> Loading:
     """The dataset's own paths and type are not read: --data says where the images are."""
     where = "train_dataloader"
     loader: Settings = typed(dict[str, object], settings.get(where), where)
@@ -52,19 +155,15 @@ def _read_loading(settings: Settings) -> Loading:
     }.items():
         if (kind := lookup(loader, f"{part}.type", supported[0])) not in supported:
             raise EdgedetError(f"Cannot use this config: {where}.{part}.type cannot be {kind!r}.")
-    wrapper = lookup(loader, "dataset.type")
-    if lookup(loader, "dataset.dataset") and wrapper != "RepeatDataset":
-        raise EdgedetError(f"Cannot use this config: {where}.dataset.type cannot be {wrapper!r}.")
-    dataset = innermost_dataset(settings, where)
+    datasets = _datasets(settings)
     section = {
         **without(
             loader, "dataset", "sampler", "batch_sampler", "persistent_workers", "pin_memory"
         ),
         "group_by_shape": bool(loader.get("batch_sampler")),
-        "repeat": lookup(loader, "dataset.times", 1),
-        "filter_cfg": dataset.get("filter_cfg") or {},
+        "repeat": next((part["times"] for part in datasets.values() if "times" in part), 1),
+        "filter_cfg": innermost_dataset(settings, where).get("filter_cfg") or {},
         "pipeline": (),
     }
-    steps = read_steps(dataset.get("pipeline"), Transform, f"{where}.dataset.pipeline")
     loading: Loading = typed(Loading, section, where)
-    return replace(loading, pipeline=steps)
+    return replace(loading, pipeline=_read_pipeline(datasets, tested))

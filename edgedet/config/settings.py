@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
+from edgedet.config.mmengine_files import MissingPackageError, import_mmengine, run_config
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
+from edgedet.other_tools import refuse_yolo_checkpoint, yolo_error
 from edgedet.records import from_plain
 
 T = TypeVar("T")
@@ -24,20 +27,32 @@ def read_settings(path: PathLike) -> Settings:
     """Run an MMDetection config file, with its `_base_` chain."""
     file = require_file(path, "config")
     if file.suffix not in CONFIG_SUFFIXES:
+        refuse_yolo_checkpoint(file)
         raise EdgedetError(
             f"{file} is not a config. Give a preset or a .py config, then the checkpoint."
         )
-    from mmengine import Config
-
     try:
-        config = Config.fromfile(file, import_custom_modules=False, lazy_import=False)
+        settings = run_config(file)
     except Exception as error:  # The file is a program, so it can raise anything.
-        cause = (str(error).strip().splitlines() or [""])[0]
-        raise EdgedetError(
-            f"Cannot read the config {file}: {type(error).__name__}: {cause}\n"
-            "Check it, and that the files in its _base_ are where it says."
-        ) from None
-    return config.to_dict()
+        raise EdgedetError(f"Cannot read the config {file}: {_explain(error, file)}") from None
+    if "model" not in settings and {"backbone", "head"} <= settings.keys():
+        raise yolo_error(file, "config")
+    return settings
+
+
+def _explain(error: Exception, file: Path) -> str:
+    if isinstance(error, MissingPackageError):
+        return str(error)
+    if b"with read_base()" in file.read_bytes():
+        return (
+            "it is in the pure Python style (`with read_base()`), which imports MMDetection.\n"
+            "Give the copy that MMDetection wrote into the run's work_dir, or one with a _base_."
+        )
+    cause = (str(error).strip().splitlines() or [""])[0]
+    return (
+        f"{type(error).__name__}: {cause}\n"
+        "Check it, and that the files in its _base_ are where it says."
+    )
 
 
 def parse_options(options: Options) -> dict[str, Any]:
@@ -46,11 +61,9 @@ def parse_options(options: Options) -> dict[str, Any]:
         return dict(options)
     parsed: dict[str, Any] = {}
     for word in options:
-        from mmengine import DictAction
-
-        result = argparse.Namespace()
+        parse, result = import_mmengine().DictAction([], "values"), argparse.Namespace()
         try:
-            DictAction([], "values")(argparse.ArgumentParser(), result, [word])
+            parse(argparse.ArgumentParser(), result, [word])
         except (ValueError, AssertionError, IndexError):
             raise EdgedetError(
                 f"Cannot read the option {word!r}. Write it as a.b=1 or a.b=[1,2]."

@@ -74,6 +74,40 @@ class Scheduler:
     eta_min_ratio: float = 0.0
 
 
+# MMDetection's names for the metrics of a validation, and edgedet's.
+_MONITORED = {
+    **{name: name for name in ("AP", "AP50", "AP75", "APs", "APm", "APl")},
+    **{f"AR@{limit}": f"AR@{limit}" for limit in (100, 300, 1000)},
+    **{f"bbox_mAP_{part}": f"AP{part}" for part in ("50", "75", "s", "m", "l")},
+    "bbox_mAP": "AP",
+    "mAP": "AP50",  # Pascal VOC's.
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping:
+    """End the run after `patience` validations that do not beat the best by `min_delta`."""
+
+    type: Literal["EarlyStoppingHook"] = "EarlyStoppingHook"
+    monitor: str = "coco/bbox_mAP"
+    rule: Literal["greater", "less"] | None = None
+    min_delta: float = 0.1
+    patience: int = 5
+    stopping_threshold: float | None = None  # End it at once on a score beyond this.
+    strict: object = None  # A monitor that is never measured is always an error.
+    check_finite: object = None
+    priority: object = None
+
+    def __post_init__(self) -> None:
+        known = self.monitor.rpartition("/")[2] in _MONITORED
+        require(known, f"monitor cannot be {self.monitor!r} (supported: {', '.join(_MONITORED)})")
+
+    @property
+    def metric(self) -> str:
+        """The key of the monitored score in a validation's summary."""
+        return _MONITORED[self.monitor.rpartition("/")[2]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Loop:
     type: Literal["EpochBasedTrainLoop", "IterBasedTrainLoop"] = "EpochBasedTrainLoop"
@@ -81,6 +115,7 @@ class Loop:
     max_iters: int | None = None
     val_interval: int = 1  # In the unit of the run's length.
     val_begin: int = 1
+    early_stopping: EarlyStopping | None = None  # MMDetection has it among the custom_hooks.
 
     def __post_init__(self) -> None:
         require((self.length or 0) >= 1, "max_epochs or max_iters must be 1 or more")

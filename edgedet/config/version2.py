@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from edgedet.config.read_model import require_known_detector
 from edgedet.config.settings import Settings, lookup, without
 from edgedet.errors import EdgedetError
 
@@ -15,6 +16,13 @@ def upgrade(settings: Settings) -> Settings:
     steps = lookup(settings, "data.test.pipeline")
     if not steps or "test_dataloader" in settings:
         return settings
+    require_known_detector(settings)  # Another detector's pipeline would only hide that cause.
+    heads = (lookup(settings, f"model.{name}", {}) for name in ("bbox_head", "rpn_head"))
+    if any("anchor_strides" in head for head in heads):
+        raise EdgedetError(
+            "This config is for MMDetection 1.x, whose anchors, boxes and labels differ.\n"
+            "Give a config and a checkpoint of 2.x or 3.x."
+        )
     wrapper: Settings = next((step for step in steps if step["type"] == "MultiScaleFlipAug"), {})
     scale = wrapper.get("img_scale")
     scale = scale[0] if isinstance(scale, list) and len(scale) == 1 else scale
@@ -37,14 +45,13 @@ def upgrade(settings: Settings) -> Settings:
             pipeline.append({"keep_ratio": True, **step, "scale": scale})
         elif step["type"] not in _PLUMBING:
             pipeline.append(step)
-    model = {
-        "test_cfg": settings.get("test_cfg"),
-        **settings["model"],
-        "data_preprocessor": preprocessor,
-    }
+    model = {**settings["model"], "data_preprocessor": preprocessor}
+    for section in ("train_cfg", "test_cfg"):  # At first, these stood beside the model.
+        model[section] = model.get(section) or settings.get(section)
     dataset = {
         "type": lookup(settings, "data.test.type"),
         "metainfo": {"classes": lookup(settings, "data.test.classes")},
         "pipeline": pipeline,
     }
-    return {**without(settings, "data"), "model": model, "test_dataloader": {"dataset": dataset}}
+    rest = without(settings, "data", "train_cfg", "test_cfg")
+    return {**rest, "model": model, "test_dataloader": {"dataset": dataset}}

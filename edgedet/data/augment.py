@@ -64,6 +64,8 @@ class Augmenter:
                 example = _shift(step, example, rng) if rng.random() < step.prob else example
             elif isinstance(step, steps.ColorJitter):
                 example = replace(example, image=_jitter(step, example.image, rng))
+            elif isinstance(step, steps.PhotoMetricDistortion):
+                example = replace(example, image=_distort(step, example.image, rng))
             elif isinstance(step, steps.Pad):
                 example = replace(example, image=_pad(step, example.image))
             elif isinstance(step, steps.RandomCrop):
@@ -207,3 +209,26 @@ def _jitter(step: steps.ColorJitter, image: np.ndarray, rng: np.random.Generator
     mix = contrast * (grey + saturation * (turn - grey))
     lift = np.full((3, 1), (1 - contrast) * image[::8, ::8].mean())
     return cv2.transform(image, brightness * np.hstack([mix, lift]))
+
+
+def _distort(
+    step: steps.PhotoMetricDistortion, image: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Follow MMDetection's order of changes. The result is rounded and clipped to 8 bits."""
+
+    def half_the_time(low: float, high: float, otherwise: float) -> float:
+        return rng.uniform(low, high) if rng.random() < 0.5 else otherwise
+
+    brightness = half_the_time(-step.brightness_delta, step.brightness_delta, 0.0)
+    contrast = half_the_time(*step.contrast_range, 1.0)
+    saturation = half_the_time(*step.saturation_range, 1.0)
+    hue = half_the_time(-step.hue_delta, step.hue_delta, 0.0)
+    # Contrast is a plain factor, so it is the same before the changes in HSV as after them.
+    colours = ((image.astype(np.float32) + brightness) * contrast).clip(min=0)
+    if saturation != 1 or hue != 0:
+        hsv = cv2.cvtColor(colours, cv2.COLOR_BGR2HSV)
+        hsv[..., 0] = (hsv[..., 0] + hue) % 360
+        hsv[..., 1] = (hsv[..., 1] * saturation).clip(max=1)
+        colours = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)
+    channels = rng.permutation(3) if rng.random() < 0.5 else np.arange(3)
+    return colours.round().clip(0, 255).astype(np.uint8).take(channels, axis=2)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from edgedet import output_kinds
 from edgedet.config.settings import without
 from edgedet.errors import EdgedetError
 from edgedet.export.half import to_half
 from edgedet.export.to_onnx import with_spec
-from edgedet.files import PathLike
+from edgedet.files import PathLike, require_output
 from edgedet.models.weights_file import Checkpoint
 from edgedet.quantize.accuracy import Accuracy, Judge
 from edgedet.quantize.calibrate import calibrate
@@ -43,6 +44,8 @@ def require_source(options: Int8Options, checkpoint: Checkpoint) -> None:
             "INT8 needs images to calibrate on. Add --calib with a dataset, an image folder or a "
             f"video,\nor --table with an earlier calibration of these weights, from {TABLES}/."
         )
+    if options.table and options.calib and not is_table(options.calib):
+        require_output(options.table, [options.calib], output_kinds.CALIBRATION_TABLE)
 
 
 @dataclass(frozen=True)
@@ -122,10 +125,8 @@ class Quantizer:
                         f"Using {path}, made from the same model and images.",
                         str(table.accuracy),
                     ]
-            elif Path(path).exists() and not is_table(path):
-                raise EdgedetError(
-                    f"{path} exists, and is not a calibration table. Give --table another name."
-                )
+                if not Path(path).exists():  # Find out now if its folder cannot be written to.
+                    require_output(path, (), output_kinds.CALIBRATION_TABLE)
             recipe, accuracy = self._guarded(samples, Path(folder))
         table = Table(
             model=model,

@@ -19,6 +19,7 @@ from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
 from edgedet.models.weights_file import Checkpoint, write_checkpoint
 from edgedet.terminal import console, progress_bar
+from edgedet.train.early_stop import reason_to_stop
 from edgedet.train.learner import Learner
 from edgedet.train.pictures import draw_predictions
 from edgedet.train.processes import Processes
@@ -50,11 +51,14 @@ class Run:
     identity: dict[str, Any]  # What must not change when the run is resumed.
     step: int = 0
     best: dict[str, float] = field(default_factory=dict)  # The summary of the best validation.
+    validations: list[dict[str, float]] = field(default_factory=list)  # For early stopping.
 
     def train(self, batches: Iterator[Batch]) -> None:
         per_epoch, total = self.schedule.steps_per_epoch, self.schedule.steps
         log_every = min(max(per_epoch // 2, 1), 50)
         window: list[_Step] = []
+        if self._stops_early():
+            return
         with progress_bar(self.processes.first) as bar:
             task = bar.add_task("Training", total=total, completed=self.step)
             started = ready = saved = time.perf_counter()
@@ -72,9 +76,20 @@ class Run:
                     if due or place == 0 or time.perf_counter() - saved > _SAVE_SECONDS:
                         self.save_last()
                         saved = time.perf_counter()
+                    if due and self._stops_early():
+                        return
                     window, started = [], time.perf_counter()
                 bar.advance(task)
                 ready = time.perf_counter()
+
+    def _stops_early(self) -> bool:
+        """Only the first process scores validations, so it decides for all."""
+        if (rule := self.loop.early_stopping) is None or self.step == self.schedule.steps:
+            return False
+        reason = self.processes.from_first(lambda: reason_to_stop(rule, self.validations))
+        if reason and self.processes.first:
+            console.print(f"Stopping early, after epoch {self._epoch()}: {reason}.")
+        return reason is not None
 
     def _epoch(self) -> int:
         return math.ceil(self.step / self.schedule.steps_per_epoch)
@@ -126,6 +141,8 @@ class Run:
             metrics.summary,
             ("AR@100", "recall50@100") if proposals else ("AP", "AP50"),
         )
+        if self.loop.early_stopping:
+            self.validations.append(summary)
         named = {_LOG_NAMES.get(key, key): value for key, value in summary.items()}
         self.folder.append({"mode": "val", "epoch": self._epoch(), "step": self.step, **named})
         improved = sum(summary[key] - self.best.get(key, -1) for key in shown) >= 0
@@ -144,6 +161,7 @@ class Run:
     def save_last(self) -> None:
         if self.processes.first:
             progress = {"step": self.step, "best": self.best, "log_size": self.folder.log_size()}
+            progress["validations"] = self.validations
             resume = {**progress, "identity": self.identity, "learner": self.learner.state()}
             write_checkpoint(self.folder.last, replace(self._checkpoint(), resume=resume))
 
@@ -155,5 +173,6 @@ class Run:
         else:
             self.learner.restore(last.resume["learner"])
             self.step, self.best, log_size = (last.resume[k] for k in ("step", "best", "log_size"))
+            self.validations = last.resume.get("validations", [])
         if self.processes.first:
             self.folder.start_log(log_size)

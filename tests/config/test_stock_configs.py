@@ -11,7 +11,7 @@ from edgedet.models.detector import Model
 FOLDERS = ("retinanet", "atss", "yolof", "rpn", "faster_rcnn", "cascade_rcnn")
 # A part of a config's name -> what its refusal must name.
 REFUSED = {
-    "mask": "mask_roi_extractor",
+    "mask": "mask_head",
     "c4": "shared_head",
     "fcos": "FCOSHead",
     "soft-nms": "soft_nms",
