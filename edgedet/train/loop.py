@@ -137,6 +137,7 @@ class Run:
         """Score a validation, keep the weights if they are the best, and return the best scores."""
         proposals = self.learner.model.config.proposals_only
         metrics: Metrics = evaluate_detections(self.val, found, proposals=proposals)
+        self.template = replace(self.template, best_threshold=metrics.best_threshold)
         summary, shown = (
             metrics.summary,
             ("AR@100", "recall50@100") if proposals else ("AP", "AP50"),
