@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
 # A Jetson has TensorRT and OpenCV from JetPack, and runs the demo without PyTorch.
+# macOS has no TensorRT.
 JETSON := $(wildcard /etc/nv_tegra_release)
-EXTRAS := $(if $(JETSON),,[train,rtx])
+MACOS := $(filter Darwin,$(shell uname -s))
+EXTRAS := $(if $(JETSON),,$(if $(MACOS),[train],[train,rtx]))
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test lint test-gpu test-jetson
 
 demo: $(VENV)/.installed
 	$(BIN)/edgedet demo
@@ -24,6 +26,14 @@ lint: $(VENV)/.installed-dev
 test-gpu:
 	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -q -rs \
 		tests/gpu tests/engine/test_builder.py $(if $(JETSON),,tests/train/test_step.py)
+
+# A Jetson's CPU side under qemu, compared with this machine.
+test-jetson: $(VENV)/.installed-dev $(VENV)/jetson/.installed
+	OMP_NUM_THREADS=1 EDGEDET_JETSON=$(VENV)/jetson $(BIN)/pytest -q -rP tests/jetson
+
+$(VENV)/jetson/.installed: setup.cfg tests/jetson/emulator.py | $(VENV)/.installed-dev
+	$(BIN)/python tests/jetson/emulator.py $(VENV)/jetson
+	touch $@
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(if $(JETSON),--system-site-packages) $(VENV)

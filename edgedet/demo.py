@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from edgedet import output_kinds
+from edgedet.analysis.profile import profile
 from edgedet.analysis.profile_report import Profile
-from edgedet.analysis.profile_run import ProfileOptions, profile_model
+from edgedet.analysis.profile_run import ProfileOptions
 from edgedet.data.scenes import Scene, write_dataset
 from edgedet.engine.builder import build_plan, builder_available
-from edgedet.files import PathLike
+from edgedet.files import PathLike, atomic_write, require_outputs
 from edgedet.media.draw import draw_detections
 from edgedet.media.images import write_image
 from edgedet.media.infer import infer
@@ -25,6 +27,7 @@ CHECKPOINT = Path(__file__).parent / "assets" / "demo.pth"
 EXPORTED = CHECKPOINT.with_suffix(".onnx")  # Its FP16 export, for a device with no PyTorch.
 
 _SEED, _SHAPES, _FPS, _SECONDS = 1007, 6, 30, 4
+_SCORE_THR = 0.4
 # A narrow neck and head, so that the weights take under 3 MB in FP16.
 _RECIPE = {
     "model.neck.out_channels": 32,
@@ -42,24 +45,43 @@ class DemoResult:
 
 
 def run_demo(folder: PathLike = "runs/demo", *, train: bool = False) -> DemoResult:
-    """Run the shipped checkpoint, or with `train` a new one, on the best back end present."""
+    """Run the shipped checkpoint, or with `train` a new one, on the best back end present.
+
+    The model is profiled in a new process, so that the memory and the cold start are the
+    detector's own. A script must therefore call this under `if __name__ == "__main__":`.
+    """
     folder = Path(folder)
-    model = _deploy(train_checkpoint(folder / CHECKPOINT.name) if train else CHECKPOINT, folder)
-    scene, source = Scene(_SEED, count=_SHAPES), folder / "scenes.mp4"
-    with VideoWriter(source, fps=_FPS) as writer:
+    source, video = folder / "scenes.mp4", folder / "annotated.mp4"
+    picture, boxes = folder / "annotated.jpg", folder / "boxes.jsonl"
+    trained = folder / CHECKPOINT.name if train else None
+    require_outputs(
+        [
+            (trained, output_kinds.DEMO_CHECKPOINT),
+            (folder / "demo.onnx", output_kinds.ONNX),
+            (folder / "demo.torchscript", output_kinds.TORCHSCRIPT),
+            (folder / "demo.plan", output_kinds.PLAN),
+            (source, output_kinds.DEMO_SCENES),
+            (video, output_kinds.ANNOTATED_VIDEO),
+            (picture, output_kinds.ANNOTATED_IMAGE),
+            (boxes, output_kinds.DETECTIONS),
+        ]
+    )
+    model = _deploy(train_checkpoint(trained) if trained else CHECKPOINT, folder)
+    scene = Scene(_SEED, count=_SHAPES)
+    with (
+        atomic_write(source, output_kinds.DEMO_SCENES) as temporary,
+        VideoWriter(temporary, fps=_FPS) as writer,
+    ):
         for frame in range(_FPS * _SECONDS):
             writer.write(scene.frame(frame / _FPS)[0])
-    video, picture = folder / "annotated.mp4", folder / "annotated.jpg"
-    with Detector(model, score_thr=0.4) as detector:
-        infer(detector, source, output=video, json_path=folder / "boxes.jsonl", score_thr=0.4)
+    with Detector(model, score_thr=_SCORE_THR) as detector:
+        infer(detector, source, output=video, json_path=boxes, score_thr=_SCORE_THR)
         image = scene.frame()[0]
-        write_image(picture, draw_detections(image, detector(image)))
-    return DemoResult(
-        model,
-        video,
-        picture,
-        profile_model(model, ProfileOptions(source=str(source), score_thr=0.4, layers=False)),
-    )
+        with atomic_write(picture, output_kinds.ANNOTATED_IMAGE) as temporary:
+            write_image(temporary, draw_detections(image, detector(image)))
+    options = ProfileOptions(source=str(source), score_thr=_SCORE_THR, layers=False)
+    (measured,) = profile([model], options)
+    return DemoResult(model=model, video=video, picture=picture, profile=measured)
 
 
 def _deploy(checkpoint: Path, folder: Path) -> Path:
@@ -99,5 +121,6 @@ def train_checkpoint(output: Path) -> Path:
         best = read_checkpoint(train(PRESET, data, Path(scratch, "run"), options=_RECIPE).best)
     halves = {x.data_ptr(): x.half() for x in best.weights.values() if x.is_floating_point()}
     weights = {k: halves[x.data_ptr()] for k, x in best.weights.items() if x.is_floating_point()}
-    write_checkpoint(output, replace(best, weights=weights))
+    with atomic_write(output, output_kinds.DEMO_CHECKPOINT) as temporary:
+        write_checkpoint(temporary, replace(best, weights=weights))
     return output

@@ -1,4 +1,6 @@
 import json
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from edgedet import demo
 from edgedet.cli.main import main
 from edgedet.data.scenes import Scene
 from edgedet.runtime.boxes import pairwise_iou
+from edgedet.runtime.gpu.cuda import gpu_available
 
 
 @pytest.mark.parametrize("plain_install", [False, True])
@@ -14,7 +17,10 @@ def test_the_demo_finds_the_shapes(tmp_path, capsys, monkeypatch, plain_install)
     if plain_install:
         monkeypatch.setattr(demo, "find_spec", lambda name: None)
     assert main(["demo", "-o", str(tmp_path)]) == 0
-    assert "Latency p99" in capsys.readouterr().out
+    table = capsys.readouterr().out
+    assert "Latency p99" in table
+    if sys.platform == "linux" and not gpu_available():  # With PyTorch, it is over 700 MB.
+        assert float(re.search(r"Host memory\D+([\d,.]+)", table)[1].replace(",", "")) < 400
     assert (tmp_path / "annotated.mp4").stat().st_size and (
         tmp_path / "annotated.jpg"
     ).stat().st_size

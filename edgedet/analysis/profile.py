@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from edgedet import output_kinds
 from edgedet.analysis.profile_report import Profile, read_report, report_json
 from edgedet.analysis.profile_run import ProfileOptions, profile_model
 from edgedet.errors import EdgedetError
-from edgedet.files import PathLike, atomic_write, require_output
+from edgedet.files import PathLike, atomic_write, require_outputs
 from edgedet.runtime.model_file import model_kind, read_spec
 
 _NOT_SOURCES = {".json", ".onnx", ".plan", ".engine", ".torchscript", ".pt", ".pth"}
@@ -44,11 +45,12 @@ def profile(
             read_spec(path)
     if plot_path is not None:
         check_plot_name(plot_path)
-    _check_outputs([out for out in (json_path, plot_path) if out is not None], paths, options)
+    outputs = [(json_path, output_kinds.PROFILE), (plot_path, output_kinds.PLOT)]
+    require_outputs(outputs, _inputs(paths, options))
 
     profiles = [each for path in paths for each in saved.get(path) or [_isolated(path, options)]]
     if json_path is not None:
-        with atomic_write(json_path) as temporary:
+        with atomic_write(json_path, output_kinds.PROFILE) as temporary:
             temporary.write_text(report_json(profiles))
     if plot_path is not None:
         plot_profiles(profiles, plot_path)
@@ -66,9 +68,7 @@ def split_source(words: Sequence[str]) -> tuple[Sequence[str], str | None]:
     return words, None
 
 
-def _check_outputs(
-    outputs: Sequence[PathLike], paths: Sequence[PathLike], options: ProfileOptions
-) -> None:
+def _inputs(paths: Sequence[PathLike], options: ProfileOptions) -> list[PathLike]:
     inputs = list(paths)
     if options.source is not None:
         from edgedet.media.gstreamer import pipeline_files
@@ -76,8 +76,7 @@ def _check_outputs(
 
         for item in find_inputs(options.source):
             inputs += pipeline_files(item.address) if item.kind == "pipeline" else [item.address]
-    if len({require_output(output, inputs).resolve() for output in outputs}) < len(outputs):
-        raise EdgedetError(f"{outputs[0]} is named for two outputs. Choose another name.")
+    return inputs
 
 
 def _isolated(path: PathLike, options: ProfileOptions) -> Profile:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from edgedet import output_kinds
 from edgedet.analysis.profile_report import Profile, labels
 from edgedet.analysis.profile_table import figure, slowest, stage_order
 from edgedet.errors import EdgedetError
@@ -65,7 +66,7 @@ def plot_profiles(profiles: Sequence[Profile], path: PathLike) -> None:
         _write(page, title, _MARGIN, top + _LINE, size=20)
         _chart(page, bars, top + 2 * _LINE)
         top += (len(bars) + 3) * _LINE
-    with atomic_write(path) as temporary:
+    with atomic_write(path, output_kinds.PLOT) as temporary:
         page.save(temporary, Image.registered_extensions()[Path(path).suffix.lower()])
 
 

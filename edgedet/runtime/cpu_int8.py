@@ -13,10 +13,10 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from edgedet.engine.onnx_edit import GraphIndex, attributes, rebuilt, rewired
+from edgedet.runtime.onnx_setup import load_onnxruntime
 
 _MICROSOFT = "com.microsoft"
 _KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape")
@@ -234,6 +234,7 @@ def _saturates() -> bool:
         [node], "probe", inputs, [output], [numpy_helper.from_array(values["b"], "b")]
     )
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    onnxruntime = load_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(

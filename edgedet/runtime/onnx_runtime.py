@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import onnxruntime
 
 from edgedet.runtime.cpu import CpuBackend, failure
 from edgedet.runtime.model_file import input_shapes, output_shapes, uses_plugins
+from edgedet.runtime.onnx_setup import default_threads, load_onnxruntime
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from onnxruntime import InferenceSession
 
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 
@@ -29,16 +29,17 @@ def open_session(
     threads: int | None = None,
     *,
     trace: Path | None = None,
-) -> onnxruntime.InferenceSession:
+) -> InferenceSession:
     """Load an edgedet graph of any precision and NMS mode. `model` is not changed.
 
     Args:
         threads: By default, one for each core that this process may use.
         trace: The start of the name of a file in which to record each node's time.
     """
+    onnxruntime = load_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Errors arrive as exceptions, and need not be printed too.
-    options.intra_op_num_threads = threads or _default_threads()
+    options.intra_op_num_threads = threads or default_threads()
     # Workers spin between nodes, which is fast. Between frames, that would starve the decoder.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the suffix.
@@ -71,29 +72,16 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
     return graph.SerializeToString()
 
 
-def _default_threads() -> int:
-    """ONNX Runtime's own choice (0) counts the whole machine, even in a container or cpuset."""
-    machine = usable = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        usable = len(os.sched_getaffinity(0))
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        usable = min(usable, max(round(quota / period), 1))
-    except (OSError, ValueError):  # No control group, or a quota of "max".
-        pass
-    return usable if usable < machine else 0
-
-
 class OnnxBackend(CpuBackend):
     def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
-        super().__init__(spec, f"ONNX Runtime {onnxruntime.__version__} on the CPU")
+        super().__init__(spec, f"ONNX Runtime {load_onnxruntime().__version__} on the CPU")
         self._path, self._threads = path, threads
         self._outputs = list(output_shapes(spec))
         buffers = {"images": self._images, "geometry": self._geometry}
         self._feed = {name: buffers[name] for name in input_shapes(spec)}
         self._session = self._open()
 
-    def _open(self, trace: Path | None = None) -> onnxruntime.InferenceSession:
+    def _open(self, trace: Path | None = None) -> InferenceSession:
         try:
             return open_session(self._path, self.spec, self._threads, trace=trace)
         except Exception as problem:
