@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import filecmp
+import glob
 import logging
 import os
 import re
@@ -25,7 +26,7 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 
 log = logging.getLogger(__name__)
 
-_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_ADDRESS = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # A `Path` keeps one of the two slashes.
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TORCH_WRITE_FAILED = re.compile("PytorchStreamWriter failed|unexpected pos")
 
@@ -45,6 +46,8 @@ def require_file(path: PathLike, what: str) -> Path:
     file = Path(path)
     if file.is_dir():
         raise EdgedetError(f"{file} is a folder. Give the {what} file itself.")
+    if _ADDRESS.match(os.fspath(path)) and not os.path.exists(path):  # It may hold a password.
+        raise EdgedetError(f"The {what} cannot be read from an address. Download it first.")
     if not file.exists():
         raise EdgedetError(f"The {what} {file} does not exist. Check the path.")
     if file.stat().st_size == 0:
@@ -76,9 +79,7 @@ def require_outputs(
     for output, kind in outputs:
         if output is None:
             continue
-        if _ADDRESS.match(os.fspath(output)):
-            raise EdgedetError("Cannot write to an address. Name a file as the output.")
-        file = Path(output)
+        file = local_path(output)
         if file.is_dir() or os.fspath(output).endswith(("/", os.sep)):
             raise EdgedetError(f"The output {file} is a folder. Give a file name.")
         if _identity(file) in read:
@@ -89,7 +90,7 @@ def require_outputs(
         if os.path.normcase(target) in named:
             raise EdgedetError(f"{file} is named for two outputs. Choose another name.")
         named.add(os.path.normcase(target))
-        _require_writable(file, Path(target))
+        _require_writable(file, Path(target).parent)
         if kind and _has_content(file) and not kind.recognises(file):
             raise EdgedetError(
                 f"{file} exists, and is not {kind.name} that edgedet wrote.\n"
@@ -97,13 +98,29 @@ def require_outputs(
             )
 
 
-def _require_writable(shown: Path, target: Path) -> None:
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir():
-        raise EdgedetError(f"Cannot write {shown}: {folder} is not a folder. Choose another place.")
-    for path in (folder, target):
+def require_folder(output: PathLike) -> Path:
+    """Return `output` if it is a folder that files can be written in, or can be made one."""
+    folder = local_path(output)
+    _require_writable(folder, folder.absolute())
+    return folder
+
+
+def local_path(output: PathLike) -> Path:
+    """Return `output` as a path, unless it is an address, whose secrets would name folders."""
+    if _ADDRESS.match(os.fspath(output)):
+        raise EdgedetError("Cannot write to an address. Give a path on this machine as the output.")
+    return Path(output)
+
+
+def _require_writable(output: Path, folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
+        raise EdgedetError(
+            f"Cannot write {output}: {nearest} is not a folder. Choose another name."
+        )
+    for path in (nearest, output):
         if path.exists() and not os.access(path, os.W_OK):
-            raise EdgedetError(f"Cannot write {shown}: {path} is read-only. Choose another place.")
+            raise EdgedetError(f"Cannot write {output}: {path} is read-only. Choose another name.")
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:
@@ -159,6 +176,13 @@ def atomic_write(
     finally:
         _unfinished.discard(temporary)
         temporary.unlink(missing_ok=True)
+
+
+def remove_temporaries(target: Path) -> None:
+    """Delete what a killed `atomic_write` of `target` left. No other process may be writing it."""
+    stem, suffix = glob.escape(target.stem[:50]), glob.escape(target.suffix)
+    for temporary in target.parent.glob(f".{stem}.{'[0-9a-f]' * 8}.tmp{suffix}"):
+        temporary.unlink()
 
 
 def publish(

@@ -6,6 +6,7 @@ kind, add a line at the end: `marked` for a common format, or `starting` for one
 
 from __future__ import annotations
 
+import gzip
 import mmap
 import os
 import re
@@ -91,6 +92,8 @@ def _add_comment(file: Path, text: bytes) -> None:
         _replace_end(file, 0, struct.pack(">I", 8 + len(text)) + b"free" + text)
     elif suffix in (".svg", ".html"):
         _replace_end(file, 0, b"<!-- " + text + b" -->\n")
+    elif suffix == ".svgz":  # A further gzip member, which at level 0 holds the text as it is.
+        _replace_end(file, 0, gzip.compress(b"<!-- " + text + b" -->\n", 0, mtime=0))
     else:  # A comment in PDF and PostScript. JPEG and other pictures end before it.
         _replace_end(file, 0, b"\n% " + text + b"\n")
 

@@ -12,6 +12,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.text import Text
@@ -19,9 +20,12 @@ from matplotlib.text import Text
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write
 from edgedet.media.fonts import render_text
+from edgedet.output_kinds import PLOT
 
 SEABORN_STYLES = ("dark", "darkgrid", "white", "whitegrid", "ticks")
 
+# PGF needs LaTeX, and raw pixels have no place for the mark of a plot.
+_FORMATS = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf", "raw", "rgba"}
 _FONT = "DejaVu Sans"
 _INK_SIZE = 32  # Pixels, for text that is drawn as an image.
 
@@ -46,14 +50,20 @@ def add_legend(axes: Axes, **options: Any) -> None:
         text.set_text(str(line.get_label()).encode(errors="replace").decode())
 
 
+def check_figure_name(path: PathLike) -> str:
+    """Return the format that the suffix names, or else "png". Call it before the work."""
+    name = Path(path).suffix[1:].lower() or "png"
+    if name not in _FORMATS:
+        raise EdgedetError(f"Cannot write {path} in that format. End it with .png, .pdf or .svg.")
+    return name
+
+
 def save_figure(figure: Figure, path: PathLike) -> None:
     """Write the figure atomically, in the format that the suffix names, or else as PNG."""
-    kind = Path(path).suffix[1:].lower() or "png"
-    if kind == "pgf" or kind not in figure.canvas.get_supported_filetypes():  # PGF needs LaTeX.
-        raise EdgedetError(f"Cannot write {path} in that format. End it with .png, .pdf or .svg.")
+    name = check_figure_name(path)
     _draw_other_scripts(figure)
-    with atomic_write(path) as temporary:
-        figure.savefig(temporary, format=kind, dpi=120)
+    with atomic_write(path, PLOT) as temporary:
+        figure.savefig(temporary, format=name, dpi=120)
 
 
 def _draw_other_scripts(figure: Figure) -> None:

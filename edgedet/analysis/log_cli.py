@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from itertools import count, product
 from pathlib import Path
 
 from edgedet.analysis.log_reader import Log, read_log
 from edgedet.analysis.log_time import train_time
-from edgedet.cli.main import run_guarded
+from edgedet.cli.main import discreet_parser, run_guarded
 from edgedet.errors import EdgedetError
 from edgedet.files import require_output
+from edgedet.output_kinds import PLOT
 from edgedet.terminal import console
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Plot or time edgedet and MMDetection runs.")
+    words = sys.argv[1:] if argv is None else argv
+    parser = discreet_parser(words)(description="Plot or time edgedet and MMDetection runs.")
     tasks = parser.add_subparsers(dest="task", required=True)
     plot = tasks.add_parser("plot_curve", help="plot losses or validation scores")
     timing = tasks.add_parser("cal_train_time", help="average the time of a training iteration")
@@ -35,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     timing.add_argument(
         "--include-outliers", action="store_true", help="also count each epoch's first row"
     )
-    args = parser.parse_args(argv)
-    return run_guarded(lambda: args.run(args))
+    args = parser.parse_args(words)
+    return run_guarded(lambda: args.run(args), words)
 
 
 def _read(path: str) -> Log:
@@ -60,9 +63,11 @@ def _cal_train_time(args: argparse.Namespace) -> None:
 def _plot_curve(args: argparse.Namespace) -> None:
     from matplotlib import pyplot
 
-    from edgedet.analysis.figures import plot_style, save_figure
+    from edgedet.analysis.figures import check_figure_name, plot_style, save_figure
     from edgedet.analysis.log_plot import draw_curves
 
+    if args.out:
+        check_figure_name(require_output(args.out, args.json_logs, PLOT))
     pairs = list(product(args.json_logs, args.keys))
     labels = args.legend or [f"{path}_{key}" for path, key in pairs]
     if len(labels) != len(pairs):
@@ -86,7 +91,7 @@ def _plot_curve(args: argparse.Namespace) -> None:
             if args.title:
                 figure.suptitle(args.title)
             if args.out or not figure.canvas.required_interactive_framework:
-                output = require_output(args.out or _free_name(), args.json_logs)
+                output = args.out or _free_name()
                 save_figure(figure, output)
                 print(f"save curve to: {output}")
             else:

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from edgedet.analysis.figures import add_legend, plot_style, save_figure
 from edgedet.analysis.log_reader import Curve, read_log
-from edgedet.files import PathLike, require_output
+from edgedet.files import PathLike
 
 _HEADLINES = {"bbox_mAP", "bbox_mAP_50", "bbox_mAP_75", "mAP", "AP50", "recall50@100"}
 _HEADLINES |= {"AR@100", "AR@300", "AR@1000"}
@@ -40,7 +40,7 @@ def plot_training(log_path: PathLike, png_path: PathLike) -> Figure:
         for at, (title, keys) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), at, title=title)
             _draw(axes, [(key, log.curve(key)) for key in keys])
-        save_figure(figure, require_output(png_path, [log_path]))
+        save_figure(figure, png_path)
     return figure
 
 

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-o", "--output", metavar="PATH", help="the annotated video, image or folder")
     add("--json", metavar="FILE", help="one JSON line for each frame; - is stdout")
-    add("--score-thr", metavar="T", type=float, default=0.3, help="the lowest score (default 0.3)")
+    text = "the lowest score (default: the best that training found, or else 0.3)"
+    add("--score-thr", metavar="T", type=float, help=text)
     add_device(parser)
     add("--max-frames", metavar="N", type=int, help="stop after this many frames")
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
+from typing import NoReturn
 
 from edgedet import __version__
 from edgedet.errors import EdgedetError
+from edgedet.media.addresses import scrub
+from edgedet.signals import on_first_signal
 
 # Each has a module of its name here, with `add_arguments(parser)` and `run(args) -> int | None`.
 COMMANDS = {
@@ -30,33 +35,62 @@ _TRAIN_EXTRA |= {"faster_coco_eval", "filelock", "yaml"}
 _OUT_OF_MEMORY = re.compile("CUDA out of memory|can't allocate memory")  # PyTorch's words.
 
 
+def discreet_parser(words: Sequence[str]) -> type[argparse.ArgumentParser]:
+    """Return a class of parser whose errors leave out the secrets of addresses among `words`."""
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(scrub(message, *words))
+
+    return Parser
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # PyTorch's threads spin for milliseconds by default. If another program then needs a core,
     # they spend their turns waiting for each other, and training slows down tenfold or more.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     words = list(sys.argv[1:] if argv is None else argv)
+    parser_class = discreet_parser(words)
     if not words or words[0] not in COMMANDS:
-        overview = argparse.ArgumentParser(
-            prog="edgedet", description=sys.modules["edgedet"].__doc__
-        )
+        overview = parser_class(prog="edgedet", description=sys.modules["edgedet"].__doc__)
         overview.add_argument("--version", action="version", version=f"edgedet {__version__}")
         commands = overview.add_subparsers(title="commands", metavar="COMMAND", required=True)
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
         overview.parse_args(words or ["--help"])  # Prints help, the version or an error, and exits.
     command = import_module(f"edgedet.cli.{words[0]}")
-    parser = argparse.ArgumentParser(prog=f"edgedet {words[0]}", description=COMMANDS[words[0]])
+    parser = parser_class(prog=f"edgedet {words[0]}", description=COMMANDS[words[0]])
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(_bind_cfg_options(words[1:]))
-    return run_guarded(lambda: command.run(args))
+    return run_guarded(lambda: command.run(args), words)
 
 
-def run_guarded(action: Callable[[], int | None]) -> int:
-    """Run a command and return its exit status, printing what a user can fix with no traceback."""
+def run_guarded(action: Callable[[], int | None], words: Sequence[str] = ()) -> int:
+    """Run a command and return its exit status, printing what a user can fix with no traceback.
+
+    SIGTERM and SIGHUP unwind the command as Ctrl-C does, so that it leaves no temporary file,
+    and then end the process.
+
+    Args:
+        words: The command line. The secrets of any address in it are kept out of the message.
+    """
+    with on_first_signal(_interrupt, ctrl_c=False) as signals:
+        status = _exit_status(action, words)
+    if signals:
+        signal.raise_signal(signals[0])
+    return status
+
+
+def _interrupt() -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _exit_status(action: Callable[[], int | None], words: Sequence[str]) -> int:
     try:
         return action() or 0
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        with suppress(OSError):  # After SIGHUP there may be no terminal.
+            print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit flush fails.
@@ -71,7 +105,7 @@ def run_guarded(action: Callable[[], int | None]) -> int:
         if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         message = "Memory ran out. Use a smaller batch or input size, or close other programs."
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {scrub(message, *words)}", file=sys.stderr)
     return 1
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
@@ -19,26 +18,43 @@ from edgedet.media.addresses import redact
 from edgedet.media.inputs import Sources
 from edgedet.media.outputs import plan_outputs
 from edgedet.media.sinks import AnnotatedSink, JsonSink
-from edgedet.media.sources import open_source
+from edgedet.media.sources import Source, open_source
 from edgedet.media.stream import stream_detections
 from edgedet.runtime.detector import Detector, Device
+from edgedet.runtime.model_file import read_spec
+from edgedet.signals import on_first_signal
+from edgedet.spec import ModelSpec
 from edgedet.terminal import console, progress_bar
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Summary:
     backend: str
+    spec: ModelSpec = field(repr=False)
+    score_thr: float
     frames: int = 0
     seconds: float = 0.0
     detections: Counter[str] = field(default_factory=Counter)  # By class name.
+    capped: int = 0  # Frames with as many boxes over the threshold as the model can give.
     dropped: int = 0  # Stale frames of live sources.
     reconnects: int = 0
-    problems: list[str] = field(default_factory=list)  # Files that were unreadable or cut.
+    problems: list[str] = field(default_factory=list)  # Sources that were unreadable or cut.
     interrupted: bool = False
 
     @property
     def fps(self) -> float:
         return self.frames / self.seconds if self.seconds else 0.0
+
+    def cap_note(self) -> str:
+        """Say how many frames reached the model's limit on boxes, and how to raise it."""
+        limit = self.spec.decode.selection.max_per_img
+        section = "model.test_cfg.rcnn" if self.spec.two_stage else "model.test_cfg"
+        return (
+            f"{_counted(self.capped, 'frame')} reached the limit of {limit} boxes, so objects may "
+            f"be missing. Export with --cfg-options {section}.max_per_img={2 * limit}"
+        )
 
     def __str__(self) -> str:
         common = ", ".join(f"{name} {n:,}" for name, n in self.detections.most_common(5))
@@ -46,13 +62,16 @@ class Summary:
         lines = [
             f"{_counted(self.frames, 'frame')} in {self.seconds:.1f} s ({self.fps:.1f} fps) "
             f"with {self.backend}",
-            _counted(self.detections.total(), "detection") + (common and f": {common}{more}"),
+            f"{_counted(self.detections.total(), 'detection')} at a threshold of {self.score_thr:g}"
+            + (common and f": {common}{more}"),
         ]
+        if self.capped:
+            lines.append(self.cap_note())
         if self.dropped or self.reconnects:
             stale = _counted(self.dropped, "stale frame")
             lines.append(f"{stale} dropped, {_counted(self.reconnects, 'reconnect')}")
         if self.problems:
-            lines.append(f"{_counted(len(self.problems), 'file')} could not be read in full")
+            lines.append(f"{_counted(len(self.problems), 'source')} could not be read in full")
         return "\n".join(lines)
 
 
@@ -62,7 +81,7 @@ def infer(
     *,
     output: PathLike | None = None,
     json_path: PathLike | None = None,
-    score_thr: float = 0.3,
+    score_thr: float | None = None,
     device: Device = "auto",
     max_frames: int | None = None,
     progress: bool = True,
@@ -74,9 +93,11 @@ def infer(
     Args:
         output: An annotated video or image, or a folder for one of each source.
         json_path: A file with one JSON line for each frame, or "-" for stdout.
+        score_thr: The lowest score. By default the model's own: the best that training found,
+            or else 0.3.
         progress: Whether to show a progress bar and the summary, on stderr.
     """
-    if not 0 <= score_thr <= 1:
+    if score_thr is not None and not 0 <= score_thr <= 1:
         raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr}.")
     if max_frames is not None and max_frames < 1:
         raise EdgedetError(f"The number of frames must be at least 1, not {max_frames}.")
@@ -89,66 +110,55 @@ def infer(
         opened = stack.enter_context(open_source(source))
         model_path = model.path if isinstance(model, Detector) else model
         targets = plan_outputs(output, json_path, opened.inputs, model_path)
+        if score_thr is None:
+            score_thr = (model.spec if isinstance(model, Detector) else read_spec(model)).threshold
         if not isinstance(model, Detector):
             model = stack.enter_context(Detector(model, score_thr=score_thr, device=device))
 
-        signals = stack.enter_context(_deferred_signals(opened.stop))
+        signals = stack.enter_context(on_first_signal(opened.stop))
         sinks: list[JsonSink | AnnotatedSink] = []
         if json_path is not None:
             sinks.append(stack.enter_context(closing(JsonSink(json_path, opened))))
         if targets:
             sinks.append(stack.enter_context(closing(AnnotatedSink(targets, opened))))
 
-        summary, started = Summary(model.backend.name), time.perf_counter()
+        summary, started = Summary(model.backend.name, model.spec, score_thr), time.perf_counter()
+        box_limit = model.spec.decode.selection.max_per_img
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
         with progress_bar(progress) as bar:
             task = bar.add_task("Detecting", total=total)
-            for frame, found in islice(stream_detections(model, opened), max_frames):
+            results = stream_detections(model, opened)
+            for frame, found in islice(results, max_frames):
                 if model.score_thr != score_thr:
                     found = found.above(score_thr)
                 for sink in sinks:
                     sink.write(frame, found)
                 summary.frames += 1
                 summary.detections.update(found.names)
+                if len(found) >= box_limit:
+                    summary.capped += 1
                 if not bar.disable:
                     bar.update(task, completed=summary.frames)
+        cut_short = summary.frames == max_frames and _has_more(results, opened, summary.frames)
         summary.dropped, summary.reconnects = opened.dropped, opened.reconnects
         summary.problems, summary.interrupted = list(opened.problems), bool(signals)
         for sink in sinks:
-            sink.finish(complete=not (summary.interrupted or summary.problems))
+            sink.finish(complete=not (cut_short or summary.interrupted or summary.problems))
         summary.seconds = time.perf_counter() - started
         if progress:
             console.print(str(summary))
+        elif summary.capped:
+            log.warning("%s", summary.cap_note())
     if signals:
         signal.raise_signal(signals[0])
     return summary
 
 
-@contextmanager
-def _deferred_signals(stop: Callable[[], None]) -> Iterator[list[int]]:
-    """Call `stop` on the first signal to end the program, and note it. A second acts at once."""
-    received: list[int] = []
-    previous: dict[int, Any] = {}
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def handle(number: int, _frame: object) -> None:
-        received.append(number)
-        stop()
-        restore()
-
-    if threading.current_thread() is threading.main_thread():
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-            numbers.append(signal.SIGHUP)
-        for number in numbers:
-            previous[number] = signal.signal(number, handle)
-    try:
-        yield received
-    finally:
-        restore()
+def _has_more(results: Iterator[object], source: Source, taken: int) -> bool:
+    """Whether frames may be left. A header's count can be wrong, and a pipe may never answer."""
+    if source.frame_count is None or source.frame_count > taken:
+        return True
+    return next(results, None) is not None
 
 
 def _counted(number: int, noun: str) -> str:

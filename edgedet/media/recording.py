@@ -8,11 +8,11 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
+from io import FileIO
 from pathlib import Path
 
-from edgedet.errors import EdgedetError
-from edgedet.files import PathLike
+from edgedet.files import PathLike, WriteError, is_stream, publish, unused_name
+from edgedet.output_kinds import Kind
 
 log = logging.getLogger(__name__)
 
@@ -24,60 +24,75 @@ class Recording:
 
     Unlike `atomic_write`, it keeps what a failed run wrote. A live recording has no natural end,
     so it takes its name with its first bytes. "-", a pipe or a device is written directly.
+
+    Args:
+        kind, earlier: As in `files.publish`, which decides what becomes of a file at `path`.
     """
 
-    def __init__(self, path: PathLike, *, live: bool = False) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        kind: Kind | None = None,
+        *,
+        live: bool = False,
+        earlier: list[Path] | None = None,
+    ) -> None:
         self.name = os.fspath(path)
         self.size = 0
+        self._kind = kind
         self._live = live
+        self._earlier = earlier
         self._synced = time.monotonic()
         self._target = Path(os.path.realpath(path))
         self._partial: Path | None = None
-        stdout = self.name in ("-", "/dev/stdout")
-        self.direct = stdout or (os.path.exists(path) and not os.path.isfile(path))
+        self.direct = self.name == "-" or is_stream(path)
         try:
-            if stdout:
+            if self.name in ("-", "/dev/stdout"):
                 sys.stdout.flush()
-                self._file = os.dup(1)
+                self._file = FileIO(os.dup(1), "w")
             elif self.direct:
-                self._file = os.open(path, os.O_WRONLY)
+                self._file = FileIO(path, "w")
             else:
                 self._target.parent.mkdir(parents=True, exist_ok=True)
-                self._partial = _unused_name(self._target, "partial")
-                self._file = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                # A restart after a power cut must not write over what the last run left.
+                self._partial = unused_name(self._target, "partial")
+                self._file = FileIO(self._partial, "x")
         except OSError as error:
-            raise self._error(error) from None
+            raise WriteError.of(self.name, error.strerror) from None
         self.closed = False
 
     def write(self, data: bytes) -> None:
         """Append all of `data` with no buffering, or, on a full disk, none of it."""
         try:
-            if self._live:
-                self._publish(keep_earlier=True)
+            if self._live and self._partial:
+                self._publish(complete=False)
+                self._file = FileIO(self._target, "r+")
             rest = memoryview(data)
             while rest:
-                rest = rest[os.write(self._file, rest) :]
+                rest = rest[os.write(self._file.fileno(), rest) :]
             self.size += len(data)
             if not self.direct and time.monotonic() > self._synced + _SYNC_S:
-                os.fsync(self._file)
+                os.fsync(self._file.fileno())
                 self._synced = time.monotonic()
         except BrokenPipeError:
             raise
         except OSError as error:
-            if not self.direct:
+            if not self.direct and not self._file.closed:
                 with suppress(OSError):
-                    os.ftruncate(self._file, self.size)
-            raise self._error(error) from None
+                    self._file.truncate(self.size)
+            raise WriteError.of(self.name, error.strerror) from None
 
     def overwrite(self, changes: Sequence[tuple[int, bytes]]) -> None:
         """Put bytes at earlier offsets, once all that was appended is on the disk."""
         try:
             if changes:
-                os.fsync(self._file)
+                os.fsync(self._file.fileno())
             for offset, data in changes:
-                os.pwrite(self._file, data, offset)
+                self._file.seek(offset)
+                self._file.write(data)
+                self._file.seek(self.size)
         except OSError as error:
-            raise self._error(error) from None
+            raise WriteError.of(self.name, error.strerror) from None
 
     def finish(self, *, keep_earlier: bool = False) -> None:
         """Give the file its name. `keep_earlier` first renames one there to NAME.previous.EXT."""
@@ -85,10 +100,10 @@ class Recording:
             return
         try:
             if not self.direct and self.size:
-                os.fsync(self._file)
-                self._publish(keep_earlier)
+                os.fsync(self._file.fileno())
+                self._publish(complete=not keep_earlier)
         except OSError as error:
-            raise self._error(error) from None
+            raise WriteError.of(self.name, error.strerror) from None
         finally:
             self.abandon()
 
@@ -97,29 +112,16 @@ class Recording:
         if self.closed:
             return
         self.closed = True
-        os.close(self._file)
+        self._file.close()
         if self._partial and self.size:
             log.warning("What was written so far is in %s.", self._partial)
         elif self._partial:
             self._partial.unlink(missing_ok=True)
 
-    def _publish(self, keep_earlier: bool) -> None:
-        if self._partial is None:
-            return
-        if keep_earlier and self._target.exists():
-            earlier = self._target.replace(_unused_name(self._target, "previous"))
-            log.warning("The earlier %s is now %s.", self.name, earlier.name)
-        self._partial.replace(self._target)
-        self._partial = None
-
-    def _error(self, error: OSError) -> EdgedetError:
-        return EdgedetError(
-            f"Cannot write {self.name}: {error.strerror}. Free some space, or choose another place."
-        )
-
-
-def _unused_name(path: Path, tag: str) -> Path:
-    """A restart after a power cut must not write over what the last run left."""
-    stem = os.fsdecode(os.fsencode(path.stem)[:220])  # A name may have 255 bytes.
-    names = (f"{stem}.{tag}{f'-{n}' if n > 1 else ''}{path.suffix}" for n in count(1))
-    return next(file for file in map(path.with_name, names) if not os.path.lexists(file))
+    def _publish(self, *, complete: bool) -> None:
+        self._file.close()  # Windows cannot rename an open file.
+        if self._partial:
+            publish(
+                self._partial, self._target, self._kind, complete=complete, earlier=self._earlier
+            )
+            self._partial = None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from edgedet.detections import Detections
-from edgedet.files import PathLike
+from edgedet.files import PathLike, atomic_write
 from edgedet.media.draw import draw_detections
 from edgedet.media.frames import Frame, queue_depth
 from edgedet.media.images import write_image
@@ -19,9 +21,13 @@ from edgedet.media.recorded import IMAGE_THREADS
 from edgedet.media.recording import Recording
 from edgedet.media.sources import Source
 from edgedet.media.writer import FORMATS, VideoWriter
+from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO, DETECTIONS
+
+log = logging.getLogger(__name__)
 
 
-def json_line(frame: Frame, detections: Detections) -> bytes:
+def json_line(frame: Frame, detections: Detections, *, live: bool = False) -> bytes:
+    """Return a frame's line in UTF-8. `live` marks a run that cannot be made again."""
     boxes = detections.boxes.astype(np.float64).round(3).tolist()
     scores = detections.scores.astype(np.float64).round(6).tolist()
     rows = zip(boxes, scores, detections.labels.tolist(), detections.names, strict=True)
@@ -31,6 +37,7 @@ def json_line(frame: Frame, detections: Detections) -> bytes:
         "source": frame.source,
         "width": frame.image.shape[1],
         "height": frame.image.shape[0],
+        **({"live": True} if live else {}),
         "detections": [{"box": b, "score": s, "label": i, "name": n} for b, s, i, n in rows],
     }
     # A file name that is not UTF-8 comes out as JSON escapes.
@@ -71,11 +78,14 @@ class _Lane:
 
 class JsonSink:
     def __init__(self, path: PathLike, source: Source) -> None:
-        self._file = Recording(path, live=source.live)
+        self._file = Recording(path, DETECTIONS, live=source.live)
+        self._live = source.live
         self._lane = _Lane(depth=2 if source.live else 8)
 
     def write(self, frame: Frame, detections: Detections) -> None:
-        self._lane.submit(lambda: self._file.write(json_line(frame, detections)), frame)
+        self._lane.submit(
+            lambda: self._file.write(json_line(frame, detections, live=self._live)), frame
+        )
 
     def finish(self, *, complete: bool) -> None:
         self._lane.drain()
@@ -87,11 +97,14 @@ class JsonSink:
 
 
 class AnnotatedSink:
-    """Draws each frame's boxes, and writes it to the file that `plan_outputs` chose."""
+    """Draws each frame's boxes, and writes it to the file that `plan_outputs` chose.
+
+    An earlier result waits as NAME.previous.EXT, and is deleted only once the run is complete.
+    """
 
     def __init__(self, targets: dict[str, Path], source: Source) -> None:
         self._targets = targets
-        self._source = source
+        self._earlier: list[Path] = []
         self._stills = {item.name for item in source.inputs if item.kind == "image"}
         self._live = {item.name for item in source.inputs if item.live}
         self._writers: dict[Path, VideoWriter] = {}
@@ -104,29 +117,41 @@ class AnnotatedSink:
         if target.suffix.lower() in FORMATS:
             self._videos.submit(lambda: self._encode(target, frame, detections), frame)
         else:
-            self._images.submit(
-                lambda: write_image(target, draw_detections(frame.image, detections)), frame
-            )
+            self._images.submit(lambda: self._save(target, frame, detections), frame)
 
     def finish(self, *, complete: bool) -> None:
         self._images.drain()
         self._videos.drain()
         for writer in self._writers.values():
-            writer.close(keep_earlier=not complete)
+            writer.close()
+        if complete and self._earlier:
+            written = {Path(os.path.realpath(target)) for target in self._targets.values()}
+            for file in set(self._earlier) - written:  # A source may be called a.previous.jpg.
+                file.unlink(missing_ok=True)
+            self._earlier.clear()
 
     def close(self) -> None:
         self._images.shutdown()
         self._videos.shutdown()
         for writer in self._writers.values():
             writer.abandon()
+        if self._earlier:
+            more = f", and {len(self._earlier) - 1:,} more" if len(self._earlier) > 1 else ""
+            log.warning("The earlier result is kept as %s%s.", self._earlier[0], more)
+
+    def _save(self, target: Path, frame: Frame, detections: Detections) -> None:
+        with atomic_write(target, ANNOTATED_IMAGE, earlier=self._earlier) as temporary:
+            write_image(temporary, draw_detections(frame.image, detections))
 
     def _encode(self, target: Path, frame: Frame, detections: Detections) -> None:
         if target not in self._writers:
             live = frame.source in self._live
             if not live:
                 if self._current:
-                    self._writers.pop(self._current).close(keep_earlier=bool(self._source.problems))
+                    self._writers.pop(self._current).close()
                 self._current = target
-            self._writers[target] = VideoWriter(target, live=live)
+            self._writers[target] = VideoWriter(
+                target, live=live, kind=ANNOTATED_VIDEO, earlier=self._earlier
+            )
         time = None if frame.source in self._stills else frame.time
         self._writers[target].write(draw_detections(frame.image, detections), time, frame.duration)

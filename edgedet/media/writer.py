@@ -16,6 +16,7 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.media.frames import DEFAULT_FPS
 from edgedet.media.recording import Recording
+from edgedet.output_kinds import LIVE_VIDEO_TAG, Kind, mark_text
 
 FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".ts": "mpegts"}
 MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
@@ -31,10 +32,20 @@ class VideoWriter:
         with VideoWriter("clip.mp4", fps=30) as video:
             video.write(image)
 
-    A `live` video has its name from the start and no index, which would grow in memory.
+    Args:
+        live: The video has its name from the start and no index, which would grow in memory.
+        kind, earlier: For a command's output, as in `files.publish`. The header names the kind.
     """
 
-    def __init__(self, path: PathLike, *, fps: float = DEFAULT_FPS, live: bool = False) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        fps: float = DEFAULT_FPS,
+        live: bool = False,
+        kind: Kind | None = None,
+        earlier: list[Path] | None = None,
+    ) -> None:
         self._format = FORMATS.get(Path(path).suffix.lower())
         if self._format is None:
             raise EdgedetError(f"Cannot write the video {path}. End it with {', '.join(FORMATS)}.")
@@ -42,7 +53,8 @@ class VideoWriter:
             raise EdgedetError(f"The frame rate must be above 0, not {fps}.")
         self._interval = 1 / fps
         self._live = live
-        self._file = Recording(path, live=live)
+        self._kind = kind
+        self._file = Recording(path, kind, live=live, earlier=earlier)
         self._stream: av.VideoStream | None = None
         self._outlet = _Outlet(self._file)
         self._reformatter = VideoReformatter()
@@ -114,6 +126,11 @@ class VideoWriter:
             ending = "default_base_moof+skip_trailer" if endless else "hybrid_fragmented"
             options |= {"movflags": f"empty_moov+{ending}", "frag_duration": "1000000"}
         self._container = av.open(self._outlet, "w", self._format, container_options=options)
+        if self._kind:
+            # FFmpeg drops these tags when it converts the video, and the copy is then the user's.
+            tag = "service_provider" if self._format == "mpegts" else "encoding_tool"
+            mark = LIVE_VIDEO_TAG if self._live else mark_text(self._kind.name)
+            self._container.metadata[tag] = mark
         rate = Fraction(1 / min(max(duration, 1e-3), 1)).limit_denominator(1001)
         # With no B-frames, frames are stored in the order shown, and few wait in the encoder.
         settings = {"preset": "superfast", "crf": "22", "bf": "0", "g": str(round(2 * rate))}

@@ -6,32 +6,38 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from edgedet import __version__
 from edgedet.errors import EdgedetError
-from edgedet.files import PathLike
+from edgedet.files import (
+    PathLike,
+    explain_full_disk,
+    local_path,
+    remove_temporaries,
+    require_folder,
+)
 
 LOG_FORMAT = 1
 
 
 class WorkDir:
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+        self.path = local_path(path)
         self.best, self.last, self.log = (
             self.path / n for n in ("best.pth", "last.pth", "log.json")
         )
         self.curves, self.predictions = self.path / "curves.png", self.path / "predictions.jpg"
+        self._files = (self.last, self.best, self.log, self.curves, self.predictions)
 
     def check(self, resume: bool) -> None:
         """Refuse a folder that holds a run, unless it is to be resumed and can be."""
         if self.path.is_file():
             raise EdgedetError(f"The work folder {self.path} is a file. Choose another --work-dir.")
-        ours = (self.last, self.best, self.log, self.curves, self.predictions)
-        used = [file.name for file in ours if file.exists()]
+        require_folder(self.path)
+        used = [file.name for file in self._files if file.exists()]
         if used and not resume:
             raise EdgedetError(
                 f"{self.path} already holds a run ({used[0]}).\n"
@@ -54,8 +60,8 @@ class WorkDir:
             ) from None
         with lock:
             self.check(resume)
-            for unfinished in self.path.glob(".*.????????.tmp.*"):  # Left by a kill in mid-write.
-                unfinished.unlink()
+            for file in self._files:
+                remove_temporaries(file)
             yield
 
     def start_log(self, size: int) -> None:
@@ -66,7 +72,7 @@ class WorkDir:
             self.append({"format": LOG_FORMAT, "edgedet": __version__})
 
     def append(self, row: dict[str, Any]) -> None:
-        with self.log.open("a", encoding="utf-8") as stream:
+        with explain_full_disk(self.log), self.log.open("a", encoding="utf-8") as stream:
             stream.write(json.dumps(row) + "\n")
 
     def log_size(self) -> int:

@@ -146,7 +146,7 @@ def test_a_cut_video_keeps_its_frames_and_the_earlier_result(run, caplog):
         ("a.mp4 --json toy.onnx", "also an input"),
         ("in -o in", "also an input"),
         ("a.mp4 -o b.mp4 --json b.mp4", "two outputs"),
-        ("a.mp4 -o rtsp://me:pw@127.0.0.1/out", "address rtsp://127.0.0.1/out"),
+        ("a.mp4 -o rtsp://me:pw@127.0.0.1/out", "Cannot write to an address"),
         ("a.mp4 -o b.xyz", "Cannot write .xyz"),
         ("a.mp4 -o b.jpg", "only one image"),
         ("a.mp4 a.mp4 -o b.mp4", "only one source"),
