@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from functools import partial
 
 import av
@@ -10,18 +11,19 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from edgedet.errors import EdgedetError
-from edgedet.media.addresses import escape_login, is_url, redact
+from edgedet.media.addresses import escape_login, is_url
 from edgedet.media.frames import DEFAULT_FPS, Picture
-from edgedet.media.images import MAX_PIXELS, check_size, orient
+from edgedet.media.images import MAX_PIXELS, check_size, orient, to_8_bits
+from edgedet.media.v4l2 import current_mode
 
-OPEN_TIMEOUT_S = 10
-READ_TIMEOUT_S = 5  # A stream that is silent for this long is lost.
+STALL_S = 5  # A stream that gives no frame for this long is lost.
+PATIENCE_S = 30  # The same, for one that is being opened, or whose frames are seconds apart.
 
 _RTSP_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # Lost UDP packets smear frames.
     "allowed_media_types": "video",
-    "fpsprobesize": "0",  # Or opening waits for dozens of frames.
 }
+_TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would render these as video.
 # EXIF orientations by the signs of a display matrix's a, b, c and d (ISO/IEC 14496-12).
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2,
@@ -34,29 +36,48 @@ _ORIENTATIONS = {
 }
 
 
-def open_container(address: str, *, camera: bool = False) -> InputContainer:
-    """Open a video file, a URL or a V4L2 camera."""
+def open_container(
+    address: str, name: str, *, live: bool = False, timeout_s: float = PATIENCE_S
+) -> InputContainer:
+    """Open a video file, a URL or a V4L2 camera.
+
+    Args:
+        name: What messages call it.
+        live: Whether to open it with few frames. A path is then a camera's.
+        timeout_s: How long to wait for each packet of a URL.
+    """
     remote = is_url(address)
+    camera = live and not remote
+    options = {"fpsprobesize": "0"} if live else {}  # Or opening waits for dozens of frames.
+    if remote:
+        target = escape_login(address)
+        options |= _RTSP_OPTIONS if address.startswith("rtsp") else {}
+    elif camera:
+        target = address
+        options |= current_mode(address)
+    else:  # Without "file:", a name such as 12:30.mp4 would be taken for a protocol.
+        target = "pipe:0" if address == "-" else f"file:{address}"
     try:
         return av.open(
-            # Without "file:", a name such as 12:30.mp4 would be taken for a protocol.
-            escape_login(address) if remote else address if camera else f"file:{address}",
+            target,
             format="v4l2" if camera else None,
             # Not `options`, with which PyAV up to 17 crashes on FLV, RTMP and MPEG files.
-            container_options=dict(_RTSP_OPTIONS) if remote and address.startswith("rtsp") else {},
-            timeout=(OPEN_TIMEOUT_S, READ_TIMEOUT_S) if remote else None,
+            container_options=options,
+            timeout=(PATIENCE_S, timeout_s) if remote else None,
             metadata_errors="replace",
         )
     except av.FFmpegError as error:
-        reason = describe(error)
+        reason, unknown = describe(error), isinstance(error, av.error.ProtocolNotFoundError)
     # Raised out here, so that FFmpeg's error, which holds the password, is not its context.
-    if remote:
+    if unknown:
+        step = "Check the scheme. For one that PyAV lacks, such as srt, give a GStreamer pipeline."
+    elif remote:
         step = "Check the address and the login, and that the server is running."
     elif camera:
         step = "Check that it is plugged in and free, and that you are in the group `video`."
     else:
         step = "It is not a video, or it was cut before its index was written. Copy it again."
-    raise EdgedetError(f"Cannot open {redact(address) if remote else address}: {reason}.\n{step}")
+    raise EdgedetError(f"Cannot open {name}: {reason}.\n{step}")
 
 
 def describe(error: av.FFmpegError) -> str:
@@ -64,16 +85,30 @@ def describe(error: av.FFmpegError) -> str:
     return "no answer in time" if isinstance(error, av.error.ExitError) else str(error.strerror)
 
 
+def is_recording(container: InputContainer) -> bool:
+    """Whether a web address is a file, which has a length, rather than a camera."""
+    sized = container.format.name != "hls" and (container.size or 0) > 0
+    return sized or container.duration is not None
+
+
+def true_width(width: int, height: int, pixel_aspect: Fraction | None) -> int:
+    """Return the width at which a frame of pixels of that shape is shown, as players show it."""
+    width = max(round(width * (pixel_aspect or 1)), 1)
+    check_size(height, width, "The frame, with square pixels,")
+    return width
+
+
 class Decoder:
-    """Turns the packets of a container's video stream into upright pictures."""
+    """Turns the packets of a container's video stream into upright pictures with square pixels."""
 
     def __init__(self, container: InputContainer, name: str, *, live: bool = False) -> None:
         cover = av.stream.Disposition.attached_pic
         streams = [s for s in container.streams.video if not s.disposition & cover]
-        if not streams or container.format.name == "tty":  # FFmpeg would render text as video.
+        if not streams or container.format.name in _TEXT_FORMATS:
             raise EdgedetError(f"{name} holds no video. Give a video, an image or a folder.")
         best = container.streams.best("video")
         self.stream = next((stream for stream in streams if stream is best), streams[0])
+        self.tracks = len(streams)
         self._codec = self.stream.codec_context
         if self._codec is None:
             raise EdgedetError(f"The codec of {name} is not supported. Convert it to H.264.")
@@ -82,9 +117,13 @@ class Decoder:
         self._codec.thread_type = "SLICE" if live else "AUTO"  # Frame threads each hold one back.
         rate = self.stream.guessed_rate
         self.interval = float(1 / rate) if rate and rate <= 1000 else 1 / DEFAULT_FPS
+        self.count = 0  # Pictures so far.
         self.damaged = False
         self.orientation = 0  # As in EXIF. Known after the first frame.
         self._has_pts = container.format.name != "avi"  # FFmpeg's guesses there are out of order.
+        # The container's word overrides the codec's, which may change in mid-stream.
+        stated = self.stream.sample_aspect_ratio
+        self._pixel_aspect = stated if stated != self._codec.sample_aspect_ratio else None
         self._reformatter = VideoReformatter()
 
     def decode(self, packet: av.Packet | None) -> list[Picture]:
@@ -107,21 +146,25 @@ class Decoder:
         return ticks * base.numerator / base.denominator if base else 0.0
 
     def _picture(self, frame: av.VideoFrame) -> Picture:
+        self.count += 1
         self.damaged |= frame.is_corrupt
         if not self.orientation:  # Once only: reading side data puts a frame in a reference cycle.
             matrix = frame.side_data.get("DISPLAYMATRIX")
             signs = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]) if matrix else ()
             self.orientation = _ORIENTATIONS.get(tuple(signs), 1)
         ticks = frame.pts if self._has_pts else frame.dts
+        aspect = self._pixel_aspect or self._codec.sample_aspect_ratio
         return Picture(
             None if ticks is None else self.seconds(ticks),
             self.seconds(frame.duration or 0) or self.interval,
-            partial(self._render, frame),
+            partial(self._render, frame, true_width(frame.width, frame.height, aspect)),
         )
 
-    def _render(self, frame: av.VideoFrame) -> np.ndarray:
+    def _render(self, frame: av.VideoFrame, width: int) -> np.ndarray:
+        if frame.format.name.startswith("gray16"):  # As from a thermal camera.
+            frame = av.VideoFrame.from_ndarray(to_8_bits(frame.to_ndarray()), format="gray")
         # The conversion follows the frame's own matrix and range.
-        image = self._reformatter.reformat(frame, format="bgr24").to_ndarray()
+        image = self._reformatter.reformat(frame, width=width, format="bgr24").to_ndarray()
         if frame.format.name == "bgr24":  # Not converted, so these are still the decoder's pixels.
             image = image.copy()
         return np.ascontiguousarray(orient(image, self.orientation))

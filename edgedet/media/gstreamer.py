@@ -7,6 +7,7 @@ in GStreamer's own packet format (GDP), which carries timestamps and size change
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import select
@@ -19,6 +20,7 @@ import threading
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -28,6 +30,7 @@ import numpy as np
 
 from edgedet.errors import EdgedetError
 from edgedet.media.addresses import redact, scrub
+from edgedet.media.decoding import true_width
 from edgedet.media.frames import DEFAULT_FPS, Picture
 from edgedet.media.images import check_size
 
@@ -118,6 +121,7 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
         messages: deque[bytes] = deque(maxlen=50)
         listener = threading.Thread(target=messages.extend, args=[process.stderr], daemon=True)
         listener.start()
+        stop = atexit.register(partial(_stop, process))  # Python does not wait for our thread.
         with process:
             try:
                 yield from _pictures(pipe.fileno())
@@ -127,7 +131,8 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
                 failed = True
             finally:
                 pipe.close()  # First, or it may be stuck in writing a frame.
-                _stop(process)
+                stop()
+                atexit.unregister(stop)
                 listener.join(1)
     if failed:
         text = b"".join(messages).decode(errors="replace")
@@ -151,7 +156,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _pictures(pipe: int) -> Generator[Picture, None, None]:
-    height = width = 0
+    height = width = shown_width = 0
     while (header := _read(pipe, _HEADER.size)) is not None:
         kind, length, time, duration = _HEADER.unpack(header.data)
         if (payload := _read(pipe, length)) is None:
@@ -160,12 +165,14 @@ def _pictures(pipe: int) -> Generator[Picture, None, None]:
             sides = dict(re.findall(rb"\b(height|width)=\(int\)(\d+)", payload.tobytes()))
             height, width = int(sides[b"height"]), int(sides[b"width"])
             check_size(height, width, "The pipeline's frame")
+            aspect = re.search(rb"pixel-aspect-ratio=\(fraction\)(\d+/\d+)", payload.tobytes())
+            shown_width = true_width(width, height, Fraction(aspect[1].decode() if aspect else 1))
         elif kind == _BUFFER:
             pixels = payload[: height * width * 4].reshape(height, width, 4)
             yield Picture(
                 None if time == _NO_TIME else time / 1e9,
                 1 / DEFAULT_FPS if duration in (0, _NO_TIME) else duration / 1e9,
-                partial(_without_padding, pixels),
+                partial(_to_bgr, pixels, shown_width),
             )
 
 
@@ -184,7 +191,7 @@ def _read(pipe: int, length: int) -> np.ndarray | None:
     return data
 
 
-def _without_padding(pixels: np.ndarray) -> np.ndarray:
+def _to_bgr(pixels: np.ndarray, width: int) -> np.ndarray:
     """From BGRx to BGR. FFmpeg does it several times as fast as NumPy."""
     frame = av.VideoFrame.from_numpy_buffer(pixels, format="bgra")
-    return np.ascontiguousarray(frame.to_ndarray(format="bgr24"))
+    return np.ascontiguousarray(frame.to_ndarray(width=width, format="bgr24"))

@@ -6,8 +6,8 @@ import io
 import os
 import re
 import struct
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +23,11 @@ IMAGE_SUFFIXES = frozenset(
     | {".gif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"}
 )
 MAX_PIXELS = 175_000_000  # Just under the size at which Pillow refuses a file by itself.
+
+_WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+_ENOUGH_CONTRAST = 0.5  # Samples that span less of their white level than this are stretched.
+_OUTLIERS = 1e-4  # The share of samples, at each end, that may be dead or hot pixels.
+_PREVIEW_OR_MASK = 0b101  # In a TIFF page's NewSubfileType.
 
 # What turns an image upright, for the EXIF orientations 2 to 8.
 _TURNS = (
@@ -44,13 +49,43 @@ _SAVING: dict[str, dict[str, Any]] = {
 def read_image(path: PathLike) -> np.ndarray:
     """Return the image as (H, W, 3) uint8 BGR, turned upright by its EXIF orientation.
 
-    As in `cv2.imread`, alpha is dropped and 16-bit samples keep their high byte.
+    Alpha is dropped, as in `cv2.imread`. Samples of more than 8 bits go through `to_8_bits`.
     """
     data = require_file(path, "image").read_bytes()
+    if data.startswith(b"\xff\xd8") and not data.endswith(b"\xff\xd9"):
+        # Some cameras leave out a JPEG's end marker, and libjpeg reads 8 bytes ahead. Adding the
+        # marker itself would also pass a cut file, with the rest in grey.
+        data += bytes(8)
     with _open(io.BytesIO(data), path) as image:
-        image.load()  # This turns a TIFF upright, and clears its orientation.
-        upright = _turned(_to_rgb(image), _orientation(image, io.BytesIO(data)))
-        return _pixels(upright, "BGR")
+        return _decode(image, data)
+
+
+def count_pages(path: PathLike) -> int:
+    """Return the number of frames of an animated image, or of pages of a TIFF. A photo has 1."""
+    with open(path, "rb") as file, _open(file, path) as image:
+        return sum(1 for _ in _pages(image)) if image.format == "TIFF" else _length(image)
+
+
+def read_pages(path: PathLike) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield each frame or page as `read_image` would, with its seconds on show, or 0."""
+    with open(path, "rb") as file, _open(file, path) as image:
+        for page in _pages(image):
+            yield _decode(page, b""), page.info.get("duration", 0) / 1000
+
+
+def to_8_bits(samples: np.ndarray) -> np.ndarray:
+    """Return integer or float `samples` of any shape as uint8, by the range that they use.
+
+    A file does not say how many of its 16 bits the sensor filled, or where a thermal band lies.
+    """
+    values = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0)
+    low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
+    if low == high:
+        low, high = values.min(), values.max()
+    white = next((level for level in _WHITE_LEVELS if level >= high), None)
+    if white and low >= 0 and (low == high or high - low >= white * _ENOUGH_CONTRAST):
+        low, high = 0, white
+    return np.rint((values - low) * (255 / (high - low or 1))).clip(0, 255).astype(np.uint8)
 
 
 def image_size(path: PathLike) -> tuple[int, int]:
@@ -63,25 +98,9 @@ def image_size(path: PathLike) -> tuple[int, int]:
         return (width, height) if _orientation(image, file) >= 5 else (height, width)
 
 
-def list_images(folder: PathLike, *, recursive: bool = False) -> list[Path]:
-    """Return the folder's images in natural order (2 before 10), without hidden files."""
-    return list_files(folder, IMAGE_SUFFIXES, recursive=recursive)
-
-
-def list_files(folder: PathLike, suffixes: Collection[str], *, recursive: bool) -> list[Path]:
-    """Like `list_images`, for any lower-case `suffixes`. Links to folders are not followed."""
-    if not os.path.isdir(folder):
-        raise EdgedetError(f"The folder {folder} does not exist. Check the path.")
-    files = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: _natural_key(entry.name)):
-        if entry.name.startswith("."):
-            continue
-        if not entry.is_dir():
-            if os.path.splitext(entry.name)[1].lower() in suffixes:
-                files.append(Path(entry.path))
-        elif recursive and not entry.is_symlink():
-            files += list_files(entry.path, suffixes, recursive=True)
-    return files
+def list_folder(folder: PathLike) -> list[Path]:
+    """Return all that the folder holds, in natural order (2 before 10)."""
+    return sorted(Path(folder).iterdir(), key=lambda entry: _natural_key(entry.name))
 
 
 def writable_format(suffix: str) -> str | None:
@@ -134,8 +153,10 @@ def _too_large(name: object) -> EdgedetError:
 @contextmanager
 def _open(file: IO[bytes], path: PathLike) -> Iterator[Image.Image]:
     """Read the header, and name `path` in whatever goes wrong with the image afterwards."""
+    compression = None
     try:
         with Image.open(file) as image:
+            compression = image.info.get("compression")
             check_size(image.height, image.width, path)
             if image.format == "EPS":  # Pillow would hand it to Ghostscript, which runs it.
                 raise Image.UnidentifiedImageError
@@ -149,9 +170,45 @@ def _open(file: IO[bytes], path: PathLike) -> Iterator[Image.Image]:
     except (EdgedetError, MemoryError):
         raise
     except Exception as problem:  # Pillow's decoders raise many types on damaged data.
+        if compression == "webp":  # Only some builds of libtiff have it.
+            raise EdgedetError(
+                f"{path} is a TIFF with WebP compression, which is unsupported. Save it as PNG."
+            ) from None
         raise EdgedetError(
             f"The image {path} is cut or damaged ({problem}). Copy or save it again."
         ) from None
+
+
+def _length(image: Image.Image) -> int:
+    # In other formats, such as a phone's JPEG, further pictures are previews, maps or layers.
+    animated = image.format in ("GIF", "PNG", "WEBP", "AVIF", "TIFF")
+    return getattr(image, "n_frames", 1) if animated else 1
+
+
+def _pages(image: Image.Image) -> Iterator[Image.Image]:
+    for index in range(_length(image)):
+        image.seek(index)
+        check_size(image.height, image.width, "A page")
+        role = image.getexif().get(ExifTags.Base.NewSubfileType, 0) if image.format == "TIFF" else 0
+        if index == 0 or not role & _PREVIEW_OR_MASK:
+            yield image
+
+
+def _decode(image: Image.Image, data: bytes) -> np.ndarray:
+    """Return the current page as upright BGR. `data` is the file, if that page is its first."""
+    # Pillow keeps only the high byte of 16-bit colour, which is black for a 10-bit sensor.
+    deep = data and image.mode in ("RGB", "RGBA") and re.search(";16[BLN]|, 65535", str(image.tile))
+    if deep and image.format in ("PNG", "TIFF", "PPM"):
+        import av
+
+        codec = av.CodecContext.create(image.format.lower(), "r")
+        with suppress(av.FFmpegError):  # It lacks some of TIFF's layouts.
+            for frame in codec.decode(av.Packet(data)):
+                colours = to_8_bits(frame.to_ndarray(format="rgb48le"))
+                turn = _orientation(image, io.BytesIO(data))
+                return _pixels(_turned(Image.fromarray(colours), turn), "BGR")
+    image.load()  # This turns a TIFF upright, and clears its orientation.
+    return _pixels(_turned(_to_rgb(image), _orientation(image, io.BytesIO(data))), "BGR")
 
 
 def _orientation(image: Image.Image, file: IO[bytes]) -> int:
@@ -177,13 +234,7 @@ def _png_exif(file: IO[bytes]) -> bytes | None:
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Deep grey, which Pillow would clip to white.
-        grey = np.nan_to_num(np.asarray(image))
-        peak = grey.max()
-        if image.mode != "F" or peak > 255:
-            grey = grey // 256
-        elif peak <= 1:
-            grey = np.rint(grey * 255)
-        return Image.fromarray(grey.clip(0, 255).astype(np.uint8)).convert("RGB")
+        return Image.fromarray(to_8_bits(np.asarray(image))).convert("RGB")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 

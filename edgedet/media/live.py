@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
+from functools import partial
 from typing import TypeAlias
 
 import av
@@ -14,8 +15,15 @@ from av.container import InputContainer
 
 from edgedet.errors import EdgedetError
 from edgedet.media import gstreamer
-from edgedet.media.addresses import escape_login, is_url
-from edgedet.media.decoding import Decoder, describe, open_container
+from edgedet.media.addresses import escape_login
+from edgedet.media.decoding import (
+    PATIENCE_S,
+    STALL_S,
+    Decoder,
+    describe,
+    is_recording,
+    open_container,
+)
 from edgedet.media.frames import Frame, Picture, Timeline
 
 log = logging.getLogger(__name__)
@@ -26,16 +34,29 @@ Connection: TypeAlias = Generator["Picture | None", None, None]
 FIRST_RETRY_S, LAST_RETRY_S = 0.25, 8.0
 _MAX_BACKLOG_S = 1.0
 _WAITED_S = 0.002
+_FEW = 5  # Frames. Until a connection has given these, its camera may just be slow.
 
 
 class LiveFeed:
-    """Reads one live source on its own thread, and notifies `changed` of each frame."""
+    """Reads one live source on its own thread, and notifies `changed` of each frame.
 
-    def __init__(self, name: str, connect: Callable[[], Connection], changed: threading.Condition):
+    Args:
+        problems: Holds the reason for as long as the source has never given a frame, while it is
+            tried again. With None, for a source that runs alone, that ends it with a `failure`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        connect: Callable[[], Connection],
+        changed: threading.Condition,
+        problems: list[str] | None = None,
+    ) -> None:
         self.name = name
         self.dropped = 0
         self.reconnects = 0
-        self.failure: Exception | None = None  # Why it never started, or cannot go on.
+        self.failure: Exception | None = None
+        self._problems = problems
         self._connect = connect
         self._changed = changed
         self._newest: tuple[Picture, int, float] | None = None
@@ -49,40 +70,64 @@ class LiveFeed:
     def started(self) -> bool:
         return self._last_seen is not None
 
-    def take(self) -> Callable[[], Frame] | None:
+    def take(self) -> Callable[[], Frame | None] | None:
         """With `changed` held, claim the newest frame. Call the result after releasing the lock."""
         if self._newest is None:
             return None
         (picture, index, stamp), self._newest = self._newest, None
-        return lambda: Frame(picture.render(), index, stamp, self.name, picture.duration)
+        return partial(self._render, picture, index, stamp)
 
     def close(self) -> None:
         self._closed.set()
 
+    def _render(self, picture: Picture, index: int, stamp: float) -> Frame | None:
+        try:
+            return Frame(picture.render(), index, stamp, self.name, picture.duration)
+        except av.FFmpegError:  # This runs on the thread that all sources share.
+            self.dropped += 1
+            return None
+
     def _run(self) -> None:
-        pause, lost = FIRST_RETRY_S, False
+        pause, outage = FIRST_RETRY_S, None
         while not self._closed.is_set():
             try:
                 with closing(self._connect()) as pictures:
                     for picture in pictures:
                         if self._closed.is_set():
                             return
-                        if lost and self._last_seen is not None:
-                            self._timeline.resume(time.monotonic() - self._last_seen)
-                            self.reconnects += 1
-                            log.warning("%s is back.", self.name)
-                        pause, lost = FIRST_RETRY_S, False
+                        if outage:
+                            self._recover(outage)
+                        pause, outage = FIRST_RETRY_S, None
                         self._offer(picture)
                 raise EdgedetError(f"{self.name} has stopped sending frames.")
             except Exception as error:
-                if not (self.started and isinstance(error, (EdgedetError, OSError))):
+                if not self.started and self._problems is None:
                     self.failure = error  # Most likely a wrong address, so say so at once.
                     return
-                if not lost and not self._closed.is_set():
-                    log.warning("%s Reconnecting.", str(error).splitlines()[0])
-            lost = True
+                if not outage and not self._closed.is_set():
+                    outage = self._report(error)
             self._closed.wait(pause)
             pause = min(pause * 2, LAST_RETRY_S)
+
+    def _report(self, error: Exception) -> str:
+        reason = str(error)
+        if not isinstance(error, EdgedetError):  # Its text may hold the whole address.
+            reason = f"Lost {self.name}: {type(error).__name__}."
+        if self.started:
+            log.warning("%s Reconnecting.", reason.splitlines()[0])
+        elif self._problems is not None:
+            log.warning("%s\nIt will join when it comes up.", reason)
+            self._problems.append(reason)
+        return reason
+
+    def _recover(self, outage: str) -> None:
+        if self._last_seen is not None:
+            self._timeline.resume(time.monotonic() - self._last_seen)
+            self.reconnects += 1
+            log.warning("%s is back.", self.name)
+        elif self._problems is not None:
+            self._problems.remove(outage)
+            log.warning("%s has joined.", self.name)
 
     def _offer(self, picture: Picture | None) -> None:
         with self._changed:
@@ -106,12 +151,20 @@ def read_stream(address: str, name: str) -> Connection:
                 yield picture
         if worked:
             return
-    with open_container(address, camera=not is_url(address)) as container:
-        try:
-            yield from _keep_up(container, Decoder(container, name, live=True))
-            return
-        except av.FFmpegError as error:
-            reason = describe(error)
+    # FFmpeg's timeout is set on opening, so a camera that proves slow is opened a second time.
+    for timeout_s in (STALL_S, PATIENCE_S):
+        with open_container(address, name, live=True, timeout_s=timeout_s) as container:
+            if address.startswith(("http", "ftp")) and is_recording(container):
+                raise EdgedetError(f"{name} is a file, but answered too late. Run it again.")
+            decoder = Decoder(container, name, live=True)
+            try:
+                yield from _keep_up(container, decoder)
+                return
+            except (av.FFmpegError, TimeoutError) as error:
+                reason = describe(error) if isinstance(error, av.FFmpegError) else "no new frames"
+                silent = isinstance(error, av.error.ExitError)
+        if not silent or decoder.count >= _FEW:
+            break
     # Raised out here, so that FFmpeg's error, which holds the password, is not its context.
     raise EdgedetError(f"Lost {name}: {reason}.")
 
@@ -119,12 +172,18 @@ def read_stream(address: str, name: str) -> Connection:
 def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
     """Decode a stream's packets as they come, and leave out those that would add to the delay."""
     kind = container.format.name
-    opened = due = idle_since = time.monotonic()
-    previous, backlog, current = None, 0.0, False
+    opened = due = idle_since = alive = time.monotonic()
+    previous, gap, backlog, current = None, 0.0, 0.0, False
+    stalled = False  # Whether the last packet gave nothing.
     # Some decoders paint on grey until the first keyframe. H.264's does not, and may never get one.
     skipping = decoder.stream.codec_context.name != "h264"
-    for packet in container.demux(decoder.stream):
-        if not packet.size:
+    for packet in container.demux():
+        # Sound, or packets that give no picture, keep FFmpeg's own timeout from running out.
+        limit = PATIENCE_S if decoder.count < _FEW else max(STALL_S, 3 * gap)
+        if stalled and time.monotonic() - alive > limit:
+            raise TimeoutError
+        stalled = True
+        if packet.stream is not decoder.stream or not packet.size:
             continue
         gap = decoder.interval
         if previous is not None and packet.dts is not None and packet.dts > previous:
@@ -139,6 +198,7 @@ def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
         skipping = backlog > _MAX_BACKLOG_S or (skipping and not packet.is_keyframe)
         if skipping:
             if current:
+                alive, stalled = time.monotonic(), False
                 yield None
             continue
         arrived = time.monotonic()
@@ -146,6 +206,8 @@ def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
         current |= arrived - idle_since > _WAITED_S or arrived - opened > _MAX_BACKLOG_S
         decoded = decoder.decode(packet)
         idle_since = time.monotonic()
+        if decoded:
+            alive, stalled = idle_since, False
         if current:
             backlog += idle_since - arrived
             for picture in decoded:

@@ -19,7 +19,7 @@ from edgedet.media.frames import Frame, queue_depth
 from edgedet.media.gstreamer import read_pipeline
 from edgedet.media.images import read_image
 from edgedet.media.inputs import Input
-from edgedet.media.video import read_video, sample_video, to_frames
+from edgedet.media.video import read_animation, read_video, sample_video, to_frames
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,9 @@ def _read(
                     continue
                 if item.kind == "video" and not is_url(item.address):
                     require_file(item.address, "video")
-                if shares:
+                if item.kind == "animation":
+                    yield from read_animation(item.address, item.name, (shares or {}).get(item))
+                elif shares:
                     yield from sample_video(item.address, item.name, shares[item])
                 else:
                     yield from read_video(item.address, item.name)

@@ -38,9 +38,10 @@ class Source:
         counts = [item.frames for item in inputs]
         # As the files' headers state it. None if a source is live or does not say.
         self.frame_count = None if None in counts else sum(filter(None, counts))
-        self.problems: list[str] = []  # A message for each file that was unreadable or cut.
+        # A message for each file that was not read in full, and each camera that gave no frame.
+        self.problems: list[str] = []
         self._changed = threading.Condition()
-        self._feeds = deque(_feed(item, self._changed) for item in inputs if item.live)
+        self._feeds = deque(self._feed(item) for item in inputs if item.live)
         self._ready: deque[Frame] = deque()
         self._batch = 1
         self._reading = True
@@ -69,8 +70,9 @@ class Source:
             self._threads = [files, *(feed.thread for feed in self._feeds)]
             for thread in self._threads:
                 thread.start()
-        while batch := self._take(size):
-            yield batch
+        while (batch := self._take(size)) is not None:
+            if batch:
+                yield batch
 
     def stop(self) -> None:
         """End the iteration. Another thread or a signal handler may call this."""
@@ -93,8 +95,15 @@ class Source:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take(self, size: int) -> list[Frame]:
-        """Wait for the next batch, which is empty at the end."""
+    def _feed(self, item: Input) -> LiveFeed:
+        connect = partial(read_stream, item.address, item.name)
+        if item.kind == "pipeline":
+            connect = partial(read_pipeline, item.address)
+        problems = self.problems if len(self.inputs) > 1 else None
+        return LiveFeed(item.name, connect, self._changed, problems)
+
+    def _take(self, size: int) -> list[Frame] | None:
+        """Wait for the next batch. Return None at the end."""
         with self._changed:
             while not self._stopped:
                 fresh = self._take_live(size)
@@ -106,15 +115,15 @@ class Source:
                 if self._failure:
                     raise self._failure
                 if not (self._reading or self._feeds):
-                    return []
+                    return None
                 self._changed.wait(_POLL_S)
             else:
-                return []
-        return [finish() for finish in fresh] + recorded
+                return None
+        return [frame for finish in fresh if (frame := finish())] + recorded
 
-    def _take_live(self, size: int) -> list[Callable[[], Frame]]:
+    def _take_live(self, size: int) -> list[Callable[[], Frame | None]]:
         """Take the feeds' frames in turns, which files also get, so that none is starved."""
-        fresh: list[Callable[[], Frame]] = []
+        fresh: list[Callable[[], Frame | None]] = []
         self._files_turn = bool(self._ready) and not self._files_turn
         for _ in range(len(self._feeds)):
             if len(fresh) == size - self._files_turn:
@@ -156,7 +165,7 @@ def sample_frames(source: Sources, count: int) -> Iterator[Frame]:
     if count < 1:
         raise EdgedetError(f"The number of frames must be at least 1, not {count}.")
     inputs = find_inputs(source)
-    if any(item.kind not in ("image", "video") for item in inputs):
+    if any(item.kind not in ("image", "animation", "video") for item in inputs):
         with Source(inputs) as opened:
             yield from islice(opened, count)
         return
@@ -169,9 +178,3 @@ def sample_frames(source: Sources, count: int) -> Iterator[Frame]:
             picks.popleft()
             shares[item] = shares.get(item, 0) + 1
     yield from read_files(list(shares), [], shares=shares)
-
-
-def _feed(item: Input, changed: threading.Condition) -> LiveFeed:
-    if item.kind == "pipeline":
-        return LiveFeed(item.name, partial(read_pipeline, item.address), changed)
-    return LiveFeed(item.name, partial(read_stream, item.address, item.name), changed)

@@ -15,23 +15,39 @@ from av.container import InputContainer
 
 from edgedet.errors import EdgedetError
 from edgedet.media import gstreamer
+from edgedet.media.addresses import is_url
 from edgedet.media.decoding import Decoder, open_container
-from edgedet.media.frames import Frame, Picture, Timeline
-from edgedet.media.images import orient
+from edgedet.media.frames import DEFAULT_FPS, Frame, Picture, Timeline
+from edgedet.media.images import count_pages, orient, read_pages
 
-VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg"}
-    | {".wmv", ".flv", ".3gp", ".ogv", ".mxf", ".h264", ".264", ".h265", ".hevc", ".mjpeg", ".y4m"}
-)
 _SPARSE = 500  # With more frames than this between samples, only keyframes are decoded.
 
 
 def count_frames(address: str, name: str) -> int | None:
     """Return the number of frames that the header states or implies. Refuses what is no video."""
-    with open_container(address) as container:
+    with open_container(address, name) as container:
         decoder = Decoder(container, name)
         implied = round((container.duration or 0) / av.time_base / decoder.interval)
         return decoder.stream.frames or implied or None
+
+
+def is_motion_jpeg(path: str) -> bool:
+    """Whether a file that starts as a JPEG goes on with another."""
+    with suppress(EdgedetError, av.FFmpegError), open_container(path, path) as container:
+        starts = [bytes(packet)[:2] for packet in islice(container.demux(), 2)]
+        return starts == [b"\xff\xd8"] * 2
+    return False
+
+
+def read_animation(path: str, name: str, count: int | None = None) -> Iterator[Frame]:
+    """Yield the frames of an animated image or the pages of a TIFF: all, or `count` of them."""
+    wanted = set(spread(count_pages(path), count)) if count else None
+    time = 0.0
+    for index, (image, seconds) in enumerate(read_pages(path)):
+        duration = seconds or 1 / DEFAULT_FPS
+        if wanted is None or index in wanted:
+            yield Frame(image, index, time, name, duration)
+        time += duration
 
 
 def read_video(address: str, name: str) -> Iterator[Frame]:
@@ -51,14 +67,17 @@ def to_frames(pictures: Generator[Picture, None, None], name: str) -> Iterator[F
 def sample_video(address: str, name: str, count: int) -> Iterator[Frame]:
     """Yield `count` frames spread over the video, or all of them if it has fewer."""
     total, keyframes = 0, [0]
-    with open_container(address) as container, suppress(EdgedetError):  # The next pass reports it.
+    with (
+        open_container(address, name) as container,
+        suppress(EdgedetError),
+    ):  # The next pass reports it.
         for packet in _packets(container, Decoder(container, name), name):
             if packet.is_keyframe:
                 keyframes.append(total)
             total += not packet.is_discard
     wanted = set(spread(total, count))
     nearest = {keyframes[bisect_right(keyframes, index) - 1] for index in wanted}
-    with open_container(address) as container:
+    with open_container(address, name) as container:
         decoder, timeline = Decoder(container, name), Timeline()
         packets = _packets(container, decoder, name)
         if total > count * _SPARSE and len(nearest) == count:
@@ -91,18 +110,18 @@ def _pictures(address: str, name: str) -> Generator[Picture, None, None]:
             for picture in _on_hardware(address, name, pipeline):
                 yield picture
                 done += 1
-            with open_container(address) as container:
+            with open_container(address, name) as container:
                 packets = _packets(container, Decoder(container, name), name)
                 if done == sum(not packet.is_discard for packet in packets):
                     return
-    with open_container(address) as container:
+    with open_container(address, name) as container:
         decoder = Decoder(container, name)
         yield from islice(_decode(decoder, _packets(container, decoder, name), name), done, None)
 
 
 def _on_hardware(address: str, name: str, pipeline: str) -> Iterator[Picture]:
     """Yield a Jetson decoder's pictures, but only if its first is the one that the CPU decodes."""
-    with open_container(address) as container:
+    with open_container(address, name) as container:
         decoder = Decoder(container, name)
         first = next(_decode(decoder, _packets(container, decoder, name), name), None)
         if first is None or decoder.stream.codec_context.name not in ("h264", "hevc"):
@@ -162,5 +181,15 @@ def _packets(container: InputContainer, decoder: Decoder, name: str) -> Iterator
     if kind == "mpegts" and os.path.isfile(path := container.name.removeprefix("file:")):
         cut |= all(os.path.getsize(path) % size for size in (188, 192, 204))
     if cut or end < stated - 1.5 * step:
+        if kind == "mov" and is_url(container.name):  # Its index may come after its frames.
+            raise EdgedetError(
+                f"{name} stops at {end:.1f} s of {stated:.1f} s: the server cannot seek, as an MP4 "
+                "may need, or it sent only a part. Download the file first."
+            )
         length = f" at {end:.1f} s of {stated:.1f} s" if stated > end else ""
         raise EdgedetError(f"{name} is cut{length}. Copy it again to get the rest.")
+    if decoder.tracks > 1 and kind not in ("hls", "dash"):  # Theirs are sizes of one video.
+        raise EdgedetError(
+            f"{name} has {decoder.tracks} video tracks, and only stream {stream.index} was read. "
+            "Copy each into a file of its own: ffmpeg -i FILE -map 0:v:1 -c copy second.mkv"
+        )

@@ -1,5 +1,6 @@
 import shutil
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,3 +82,29 @@ def test_the_jetson_path_with_software_elements(converter, from_pipeline, monkey
     assert [frame.time for frame in frames] == pytest.approx(np.arange(20) / 25)
     assert all(shows(frame.image, frame.index) for frame in frames)
     assert len(delivered) == from_pipeline
+
+
+def test_a_pipelines_pixels_are_made_square():
+    caps = "video/x-raw,width=60,height=40,pixel-aspect-ratio=4/3"
+    [frame] = read(f"videotestsrc num-buffers=1 ! {caps}")
+    assert frame.image.shape == (40, 80, 3)
+
+
+def test_an_element_is_found_whatever_version_its_plugin_declares(monkeypatch):
+    assert gstreamer.has_element("videotestsrc") and not gstreamer.has_element("nosuchelement")
+    # As GStreamer 1.20 answers for NVIDIA's plugin, which declares 1.14.
+    program = Path("gst-inspect-1.0")
+    program.write_text('#!/bin/sh\ncase "$*" in *--atleast-version=1.0*) exit 0;; esac; exit 1\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    assert gstreamer.has_element("nvv4l2decoder")
+
+
+def test_a_stopped_pipeline_releases_its_source(monkeypatch):
+    monkeypatch.setenv("GST_DEBUG", "GST_STATES:4")
+    monkeypatch.setenv("GST_DEBUG_FILE", "states.log")
+    monkeypatch.setenv("GST_DEBUG_NO_COLOR", "1")
+    pictures = gstreamer.read_pipeline("videotestsrc is-live=true name=camera")
+    next(pictures)
+    pictures.close()
+    assert "<camera> completed state change to NULL" in Path("states.log").read_text()

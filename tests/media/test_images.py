@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from support.toy import BLUE, RED, toy_scene
 
 from edgedet.errors import EdgedetError
-from edgedet.media.images import image_size, list_images, read_image, write_image
+from edgedet.media.images import image_size, list_folder, read_image, write_image
 
 BGR = toy_scene(40, 100, [(0, 0, 32, 16), (64, 16, 96, 32)], [RED, BLUE])
 PICTURE = Image.fromarray(BGR[..., ::-1].copy())
@@ -109,12 +109,10 @@ def test_an_image_over_the_limit_is_refused_from_its_header(side):
             read("a.png")
 
 
-def test_listing_is_natural_and_skips_what_is_no_image():
-    Path("sub").mkdir()
-    for name in ("10.jpg", "2.JPG", "b [1].Png", "._2.JPG", "notes.txt", "sub/写真.webp"):
+def test_listing_is_in_natural_order():
+    for name in ("10.jpg", "2.JPG", "b [1].Png"):
         Path(name).touch()
-    assert [path.name for path in list_images(".")] == ["2.JPG", "10.jpg", "b [1].Png"]
-    assert list_images(".", recursive=True)[-1] == Path("sub/写真.webp")
+    assert [path.name for path in list_folder(".")] == ["2.JPG", "10.jpg", "b [1].Png"]
 
 
 def test_writing():
@@ -122,3 +120,44 @@ def test_writing():
     assert np.array_equal(read_image("new/写真 [1].PNG"), BGR)
     with pytest.raises(EdgedetError, match="format"):
         write_image("a.xyz", BGR)
+
+
+def test_a_jpeg_without_its_end_marker_is_whole():
+    for seed in range(20):
+        noise = np.random.default_rng(seed).integers(0, 256, (40, 56, 3), np.uint8)
+        data = cv2.imencode(".jpg", noise)[1].tobytes()
+        Path("whole.jpg").write_bytes(data)
+        Path("a.jpg").write_bytes(data[:-2])
+        assert np.array_equal(read_image("a.jpg"), read_image("whole.jpg"))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pnm"])
+@pytest.mark.parametrize("grey", [False, True])
+@pytest.mark.parametrize(("black", "white"), [(0, 1023), (0, 4095), (7000, 9000), (29000, 29510)])
+def test_a_sensors_range_in_16_bits_gives_the_clean_image(suffix, grey, black, white):
+    clean = np.random.default_rng(0).integers(0, 256, (150, 200, 1 if grey else 3))
+    deep = np.rint(black + clean * (white - black) / 255).astype(np.uint16)
+    deep[0, 0], deep[0, 1] = 65535, 0  # A hot pixel and a dead one.
+    cv2.imwrite(f"a.{suffix}", deep)
+    assert (read_image(f"a.{suffix}") == clean)[1:].all()
+
+
+@pytest.mark.parametrize(("black", "white"), [(0, 1), (0, 255), (18.5, 36.5), (-20, 40)])
+def test_float_images_give_the_clean_image(black, white):
+    clean = np.arange(256).reshape(16, 16)
+    Image.fromarray((black + clean * (white - black) / 255).astype(np.float32)).save("a.tif")
+    assert np.array_equal(read_image("a.tif")[..., 0], clean)
+
+
+def test_a_tiff_with_webp_compression_is_read_or_called_unsupported():
+    webp = io.BytesIO()
+    PICTURE.save(webp, "WEBP", lossless=True)
+    strip = webp.getvalue()
+    tags = {256: 100, 257: 40, 258: 8, 259: 50001, 262: 2, 273: 8, 277: 3, 278: 40, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = b"II*\0" + struct.pack("<I", 8 + len(strip))
+    Path("a.tif").write_bytes(header + strip + struct.pack("<H", len(tags)) + entries + bytes(4))
+    try:
+        assert np.array_equal(read_image("a.tif"), BGR)
+    except EdgedetError as error:
+        assert "WebP compression, which is unsupported" in str(error)

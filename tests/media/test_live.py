@@ -1,19 +1,22 @@
 import queue
+import struct
 import threading
 import time
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import islice
+from itertools import count, islice
+from pathlib import Path
 
 import av
 import cv2
 import numpy as np
 import pytest
+from media.camera import free_port
 from media.clips import scenes, shows, write_clip
 
 from edgedet.errors import EdgedetError
-from edgedet.media import live, sources
+from edgedet.media import live, sources, v4l2
 from edgedet.media.decoding import Decoder
 from edgedet.media.frames import Picture
 from edgedet.media.sources import open_source
@@ -126,24 +129,52 @@ def test_joining_between_keyframes_invents_no_frame(codec, monkeypatch):
 
 @pytest.fixture
 def server(tmp_path):
-    """Serves the test's folder, and a Motion JPEG camera at /camera."""
+    """Serves the test's folder, with no seeking, and cameras.
+
+    /camera sends Motion JPEG, at the interval in its query. /late does so once the file `up`
+    exists. /stalling sends MPEG-TS whose video stops while its sound goes on.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            path, _, query = self.path.partition("?")
+            if path == "/late" and not (tmp_path / "up").exists():
+                return self.send_error(503)
             self.send_response(200)
-            with suppress(OSError):
-                if self.path != "/camera":
-                    data = (tmp_path / self.path[1:]).read_bytes()
+            with suppress(OSError, av.FFmpegError):
+                if path == "/stalling":
+                    self.send_stalling()
+                elif path in ("/camera", "/late"):
+                    self.send_jpegs(float(query or 0.01))
+                else:
+                    data = (tmp_path / path[1:]).read_bytes()
                     self.send_header("Content-Length", len(data))
                     self.end_headers()
                     self.wfile.write(data)
-                    return
-                self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
-                self.end_headers()
-                jpeg = cv2.imencode(".jpg", scenes(1)[0])[1].tobytes()
-                head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
-                while True:
-                    self.wfile.write(head.encode() + jpeg + b"\r\n")
+
+        def send_jpegs(self, interval):
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            jpeg = cv2.imencode(".jpg", scenes(1)[0])[1].tobytes()
+            head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
+            while True:
+                self.wfile.write(head.encode() + jpeg + b"\r\n")
+                time.sleep(interval)
+
+        def send_stalling(self):
+            self.end_headers()
+            options = {"max_interleave_delta": "1", "flush_packets": "1"}
+            with av.open(self.wfile, "w", "mpegts", container_options=options) as container:
+                video = container.add_stream("mpeg2video", 25, width=128, height=96)
+                sound = container.add_stream("mp2", 32000, layout="mono")
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, 1280), np.int16), "s16", "mono")
+                silence.rate = 32000
+                for index in count():
+                    if index < 60:
+                        frame = av.VideoFrame.from_ndarray(scenes(1)[0], format="bgr24")
+                        container.mux(video.encode(frame))
+                    silence.pts = index * 1280
+                    container.mux(sound.encode(silence))
                     time.sleep(0.01)
 
         def log_message(self, *_):
@@ -153,6 +184,17 @@ def server(tmp_path):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def frames_of(source):
+    """Yield the source's frames, but do not hang the suite if they never come."""
+    watchdog = threading.Timer(40, source.stop)
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        yield from source
+    finally:
+        watchdog.cancel()
 
 
 def test_a_file_on_a_web_server_loses_no_frame(server):
@@ -166,3 +208,90 @@ def test_a_motion_jpeg_camera_is_live(server):
     with open_source(f"{server}/camera") as source:
         assert [shows(frame.image, 0) for frame in islice(source, 3)] == [True] * 3
         assert source.live
+
+
+def test_a_camera_that_is_down_at_the_start_joins_later(server, caplog):
+    dead = f"rtsp://admin:hunter2@127.0.0.1:{free_port()}/live?sid=hunter2"
+    with open_source([f"{server}/late", dead, f"{server}/camera"]) as source:
+        frames = frames_of(source)
+        assert next(frame for frame in frames if len(source.problems) == 2).source.endswith(
+            "camera"
+        )
+        Path("up").touch()
+        assert next(frame for frame in frames if frame.source.endswith("late")).time >= 0
+        [problem] = source.problems
+        assert "/live" in problem and source.reconnects == 0
+    assert "has joined" in caplog.text and "hunter2" not in caplog.text
+
+
+def test_a_camera_that_is_down_is_an_error_when_it_is_alone(server):
+    with pytest.raises(EdgedetError, match="Cannot open"), open_source(f"{server}/late") as source:
+        next(frames_of(source))
+
+
+def test_any_failure_of_one_camera_leaves_the_others_running(feeds, caplog):
+    def unconvertible():
+        raise av.error.InvalidDataError(1, "Invalid data")
+
+    with open_source(list(feeds)) as source:
+        batches = first_batch(source, 3, feeds["test://a"])
+        feeds["test://a"].send(ValueError("test://admin:hunter2@a"))
+        feeds["test://a"].send(1)
+        next(feed for feed in source._feeds if feed.name == "test://c")._offer(
+            Picture(0, 1, unconvertible)
+        )
+        feeds["test://b"].send(1)
+        assert {frame.source for frame in next(batches)} == {"test://a", "test://b"}
+        for feed in feeds.values():
+            feed.events.put(None)
+    assert "Reconnecting" in caplog.text and "hunter2" not in caplog.text
+
+
+def test_cameras_that_differ_only_in_their_query_are_told_apart(server):
+    with open_source([f"{server}/camera?0.01", f"{server}/camera?0.02"]) as source:
+        assert [item.name for item in source.inputs] == [f"{server}/camera", f"{server}/camera#2"]
+
+
+def test_a_missing_file_on_a_server_is_not_waited_for():
+    missing = f"http://127.0.0.1:{free_port()}/b.mp4?sid=1"
+    with open_source([missing, write_clip("a.mp4", scenes(3))]) as source:
+        assert len(list(frames_of(source))) == 3 and len(source.problems) == 1
+        assert not source.live
+
+
+def test_video_that_stalls_while_its_sound_goes_on_is_reopened(server, monkeypatch):
+    monkeypatch.setattr(live, "STALL_S", 1)
+    with open_source(f"{server}/stalling") as source:
+        assert any(source.reconnects for _ in frames_of(source))
+
+
+def test_a_camera_whose_frames_are_further_apart_than_a_stall_works(server, monkeypatch):
+    monkeypatch.setattr(live, "STALL_S", 0.1)
+    with open_source(f"{server}/camera?0.4") as source:
+        assert len(list(islice(frames_of(source), 6))) == 6 and source.reconnects == 0
+
+
+def test_a_server_that_cannot_seek_is_named_as_the_cause(server):
+    noise = np.random.default_rng(0).integers(0, 256, (40, 96, 128, 3), np.uint8)
+    write_clip("a.mp4", list(noise), options={"qp": "0", "preset": "ultrafast"})
+    with pytest.raises(EdgedetError, match="cannot seek"), open_source(f"{server}/a.mp4") as source:
+        list(source)
+
+
+def test_a_usb_camera_is_opened_in_its_current_mode(monkeypatch):
+    def driver(_file, request, query):
+        """Answers at the offsets of linux/videodev2.h. The request holds the structure's size."""
+        assert len(query) == request >> 16 & 0x3FFF and query[0] == 1
+        answer = bytearray(query)
+        if request & 0xFF == 4:
+            struct.pack_into("=II4s", answer, 8, 1920, 1080, b"MJPG")
+        else:
+            struct.pack_into("=II", answer, 12, 1, 30)
+        return bytes(answer)
+
+    Path("video0").touch()
+    assert v4l2.current_mode("video0") == {}
+    monkeypatch.setattr("fcntl.ioctl", driver)
+    monkeypatch.setattr(av, "open", lambda _, container_options, **__: container_options)
+    options = live.open_container("video0", "video0", live=True)
+    assert (options["input_format"], options["framerate"]) == ("mjpeg", "30/1")

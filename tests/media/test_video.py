@@ -5,6 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import cv2
 import numpy as np
 import pytest
 from av.video.reformatter import ColorRange
@@ -170,3 +171,19 @@ def test_real_videos_come_out_whole(test_data):
         times = [frame.time for frame in source]
     assert times == pytest.approx(np.arange(377) / 12.5)
     assert source.frame_count == 377 and not source.problems
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
+@pytest.mark.parametrize("width", [64, 256])
+def test_pixels_that_are_not_square_give_the_true_shape(suffix, width):
+    stored = [cv2.resize(image, (width, 96), interpolation=cv2.INTER_AREA) for image in scenes(9)]
+    frames, _ = read(write_clip(f"a.{suffix}", stored, sample_aspect_ratio=Fraction(128, width)))
+    assert [frame.image.shape for frame in frames] == [(96, 128, 3)] * 9
+    assert all(shows(frame.image, frame.index) for frame in frames)
+
+
+def test_a_thermal_video_is_not_black():
+    clean = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    frame = av.VideoFrame.from_ndarray(7000 + 4 * clean, format="gray16le")
+    [decoded], _ = read(write_clip("a.mkv", [frame], codec="ffv1", pix_fmt="gray16le"))
+    assert np.array_equal(decoded.image[..., 0], clean)
