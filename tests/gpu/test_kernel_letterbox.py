@@ -75,6 +75,20 @@ def test_any_strides(either_gpu, pinned):
         )
 
 
+@pytest.mark.parametrize("pixel_bytes", [3, 4, 5, 6])
+def test_wide_loads_at_every_alignment_stay_inside_the_frame(gpu, pixel_bytes):
+    """Each frame ends with its allocation, and on the host shim the next byte faults."""
+    gpu.device = replace(gpu.device, integrated=True)
+    preprocess = Preprocess(size=(5, 17), canvas=(5, 17), keep_ratio=False)
+    kernel, memory = Letterbox(gpu, preprocess, 2), gpu.pinned(4096)
+    memory[:] = np.random.default_rng(0).integers(0, 256, len(memory))
+    for width in range(1, 18):
+        image = memory[-3 * width * pixel_bytes :].reshape(3, width, pixel_bytes)[..., -3:]
+        views = [image, image[..., ::-1]]
+        expected = [letterbox(view, preprocess) for view in views]
+        np.testing.assert_array_equal(run(gpu, kernel, views, preprocess), expected)
+
+
 def test_a_frame_of_several_chunks(either_gpu):
     preprocess = Preprocess(size=(700, 40), canvas=(700, 40), keep_ratio=False)
     kernel = Letterbox(either_gpu, preprocess, 1)
