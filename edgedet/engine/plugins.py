@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,14 @@ if TYPE_CHECKING:
 VERSION = "1"  # Of the plugins' tensors and fields. A plan asks for the one that built it.
 
 Shape = tuple[int, ...]
-Launch = Callable[[Sequence[Tensor], Sequence[Shape], Sequence[int], int], None]
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    channels_last: bool
+
+
+Launch = Callable[[Sequence[Tensor], Sequence[Layout], Sequence[int], int], None]
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,9 @@ class Operator:
     exact_input: int  # The input that must be float32. The others may also be float16.
     # Gives the outputs' shapes. It may pass on sides of the inputs, which are opaque.
     shapes: Callable[[ModelSpec, Sequence[Any]], list[tuple[Any, ...]]]
-    # Allocates, and gives a function of the inputs, their shapes, the outputs and the stream.
+    # Allocates, and gives a function of the inputs, their layouts, the outputs and the stream.
     prepare: Callable[[Gpu, ModelSpec], Launch]
+    reads_maps: bool = False  # Whether the inputs after the first are feature maps.
 
 
 def _nms_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -60,7 +68,7 @@ def _pooled_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, ..
 
 def _decoding(decoder: Decoder) -> Launch:
     def launch(
-        inputs: Sequence[Tensor], shapes: Sequence[Shape], outputs: Sequence[int], stream: int
+        inputs: Sequence[Tensor], layouts: Sequence[Layout], outputs: Sequence[int], stream: int
     ) -> None:
         decoder.run(inputs[:-1], inputs[-1].address, Results(*outputs), stream)
 
@@ -72,11 +80,14 @@ def _pooling(gpu: Gpu, spec: ModelSpec) -> Launch:
     pooling = spec.two_stage.pooling
 
     def launch(
-        inputs: Sequence[Tensor], shapes: Sequence[Shape], outputs: Sequence[int], stream: int
+        inputs: Sequence[Tensor], layouts: Sequence[Layout], outputs: Sequence[int], stream: int
     ) -> None:
-        maps = [FeatureMap(t.address, s) for t, s in zip(inputs[1:], shapes[1:], strict=True)]
+        maps = [
+            FeatureMap(tensor.address, layout.shape, layout.channels_last)
+            for tensor, layout in zip(inputs[1:], layouts[1:], strict=True)
+        ]
         pooled = Tensor(outputs[0], inputs[-1].half)
-        roi_align(gpu, pooling, inputs[0].address, shapes[0][1], maps, pooled, stream)
+        roi_align(gpu, pooling, inputs[0].address, layouts[0].shape[1], maps, pooled, stream)
 
     return launch
 
@@ -94,7 +105,7 @@ OPERATORS = {
         _proposal_shapes,
         lambda gpu, spec: _decoding(Decoder.for_proposals(gpu, spec)),
     ),
-    "EdgedetRoiAlign": Operator(("last",), 0, _pooled_shapes, _pooling),
+    "EdgedetRoiAlign": Operator(("last",), 0, _pooled_shapes, _pooling, reads_maps=True),
 }
 
 
@@ -212,12 +223,24 @@ def _plugin_class(library: TensorRT) -> type:
                 allowed = [self.get_output_data_types(types[:inputs])[position - inputs]]
             elif position == self._operator.exact_input % inputs:
                 allowed = [api.float32]
-            elif position > 1 and "last" in self._operator.outputs:
+            elif position > 1 and self._operator.reads_maps:
                 allowed = [types[1]]  # The feature maps have one type.
             else:
                 allowed = [api.float32, api.float16]
-            linear = tensors[position].desc.format == api.TensorFormat.LINEAR
-            return linear and types[position] in allowed
+            formats = self._formats(position, tensors, inputs)
+            return types[position] in allowed and tensors[position].desc.format in formats
+
+        def _formats(self, position: int, tensors: Any, inputs: int) -> list[Any]:
+            """FP16 convolutions write HWC8. Reading that saves a copy of every feature map."""
+            if not (self._operator.reads_maps and 0 < position < inputs):
+                return [api.TensorFormat.LINEAR]
+            first = tensors[1].desc
+            if position > 1:  # One format for all maps leaves TensorRT fewer cases to time.
+                return [first.format]
+            # HWC8 pads the channels to a multiple of 8, and the kernel knows no padding.
+            if first.type == api.float16 and first.dims[1] % 8 == 0:
+                return [api.TensorFormat.LINEAR, api.TensorFormat.HWC8]
+            return [api.TensorFormat.LINEAR]
 
         def configure_plugin(self, inputs: Any, outputs: Any) -> None:
             """Shapes are static, and the spec has them."""
@@ -232,8 +255,12 @@ def _plugin_class(library: TensorRT) -> type:
             self, described: Any, _: Any, inputs: Any, outputs: Any, workspace: int, stream: int
         ) -> None:
             halves = [tensor.type == api.float16 for tensor in described]
-            shapes = [tuple(tensor.dims) for tensor in described]
-            self._prepared()(list(map(Tensor, inputs, halves)), shapes, outputs, stream)
+            maps = self._operator.reads_maps
+            layouts = [
+                Layout(tuple(tensor.dims), maps and tensor.format == api.TensorFormat.HWC8)
+                for tensor in described
+            ]
+            self._prepared()(list(map(Tensor, inputs, halves)), layouts, outputs, stream)
 
         def destroy(self) -> None:
             self.__dict__.clear()  # The bindings never drop their references to the plugin.

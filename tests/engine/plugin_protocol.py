@@ -17,12 +17,13 @@ from edgedet.spec import ModelSpec
 api = import_module(sys.argv[1])
 described = api.DynamicPluginTensorDesc
 if not hasattr(api, "TensorFormat"):  # The lean bindings leave it out, with the builder.
-    api.TensorFormat = SimpleNamespace(LINEAR=0, CHW2=1)
+    api.TensorFormat = SimpleNamespace(LINEAR=0, CHW2=1, HWC8=2)
     described = lambda: SimpleNamespace(desc=SimpleNamespace())  # noqa: E731
 library = trt.TensorRT(trt.CLASSIC, api)
 assert plugins.register_plugins(library) is plugins.register_plugins(library)
 spec = head_spec(box_decode(2000))
 HALF, FLOAT, INT = api.float16, api.float32, api.int32
+LINEAR, HWC8 = api.TensorFormat.LINEAR, api.TensorFormat.HWC8
 TYPES = {  # Inputs, outputs.
     "EdgedetNMS": ([HALF, FLOAT, FLOAT, FLOAT], [INT, FLOAT, FLOAT, INT]),
     "EdgedetProposals": ([HALF, HALF, FLOAT], [INT, FLOAT]),
@@ -37,10 +38,12 @@ def stored_spec(plugin):
     return ModelSpec.from_json(field.data.tobytes().rstrip(b"\0"), "the plugin")
 
 
-def accepts(plugin, inputs, outputs, layout=api.TensorFormat.LINEAR):
+def accepts(plugin, inputs, outputs, layouts=None, channels=64):
     tensors = [described() for _ in inputs + outputs]
-    for tensor, kind in zip(tensors, inputs + outputs, strict=True):
+    layouts = layouts or [LINEAR] * len(tensors)
+    for tensor, kind, layout in zip(tensors, inputs + outputs, layouts, strict=True):
         tensor.desc.type, tensor.desc.format = kind, layout
+        tensor.desc.dims = api.Dims([2, channels, 9, 9])
     supports = plugin.supports_format_combination
     return all(supports(place, tensors, len(inputs)) is True for place in range(len(tensors)))
 
@@ -63,11 +66,17 @@ for name, (inputs, outputs) in TYPES.items():
 
     assert built.get_output_data_types(inputs) == outputs
     assert accepts(built, inputs, outputs)
-    assert not accepts(built, inputs, outputs, api.TensorFormat.CHW2)
+    for layout in (api.TensorFormat.CHW2, HWC8):
+        assert not accepts(built, inputs, outputs, [layout] * len(inputs + outputs))
     assert not accepts(built, [HALF] * len(inputs), outputs)
     assert not accepts(built, [inputs[0], api.int8, *inputs[2:]], outputs)
     assert not accepts(built, inputs, [*outputs[:-1], api.int8])
 assert not accepts(built, [FLOAT, FLOAT, HALF, HALF], [HALF])
+channels_last = [LINEAR, HWC8, HWC8, HWC8, LINEAR]
+assert accepts(built, inputs, outputs, channels_last)
+assert not accepts(built, inputs, outputs, channels_last, channels=60)
+assert not accepts(built, [FLOAT] * 4, [FLOAT], channels_last)
+assert not accepts(built, inputs, outputs, [LINEAR, HWC8, LINEAR, HWC8, LINEAR])
 
 shapes = [operator.shapes(spec, [None, (2, 64, 9, 9)]) for operator in plugins.OPERATORS.values()]
 assert shapes == [

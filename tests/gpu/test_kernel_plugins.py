@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,10 +32,12 @@ def library():
         return trt.load_tensorrt(trt.CLASSIC)
     if not find_spec("tensorrt_lean_bindings"):
         pytest.skip("needs TensorRT or its lean bindings")
-    return trt.TensorRT(trt.CLASSIC, import_module("tensorrt_lean_bindings"))
+    api = import_module("tensorrt_lean_bindings")
+    api.TensorFormat = SimpleNamespace(LINEAR=0, HWC8=2)  # They leave it out, with the builder.
+    return trt.TensorRT(trt.CLASSIC, api)
 
 
-def run_plugin(gpu, name, spec, arrays, outputs, owner_spec=None):
+def run_plugin(gpu, name, spec, arrays, outputs, owner_spec=None, hwc8=False):
     """Replay the plugin's work from a CUDA graph, and return its outputs."""
     api, creator = library().api, plugins.register_plugins(library())[name]
     text = np.frombuffer(spec.to_json().encode(), np.int8)
@@ -45,10 +48,13 @@ def run_plugin(gpu, name, spec, arrays, outputs, owner_spec=None):
     if owner_spec:
         with plugins.plugins_owned_by(gpu, owner_spec):
             plugin = plugin.attach_to_context(None)
-    inputs, stream = [GpuArray(gpu, array) for array in arrays], gpu.stream()
-    described = [api.PluginTensorDesc() for _ in arrays]
-    for tensor, array in zip(described, arrays, strict=True):
-        tensor.dims, tensor.type = array.shape, api.float16 if array.itemsize == 2 else api.float32
+    inputs, described, stream = [], [], gpu.stream()
+    for array in arrays:
+        last = hwc8 and array.ndim == 4
+        inputs.append(GpuArray(gpu, array.transpose(0, 2, 3, 1) if last else array))
+        kind = api.float16 if array.itemsize == 2 else api.float32
+        layout = api.TensorFormat.HWC8 if last else api.TensorFormat.LINEAR
+        described.append(SimpleNamespace(dims=api.Dims(array.shape), type=kind, format=layout))
     addresses = [[array.address for array in side] for side in (inputs, outputs)]
     plugin.on_shape_change(described, [])
     graph = gpu.capture(lambda captured: plugin.enqueue(described, [], *addresses, 0, captured))
@@ -85,13 +91,14 @@ def test_proposals(gpu, blank):
         np.testing.assert_allclose(rois[slot, :count], expected, atol=2e-3)
 
 
-def test_roi_align_reads_each_box_from_its_image_and_level(gpu):
+@pytest.mark.parametrize("hwc8", [False, True])
+def test_roi_align_reads_each_box_from_its_image_and_level(gpu, hwc8):
     spec, rois = head_spec(box_decode()), random_rois(np.random.default_rng(0))
-    values = np.arange(18, dtype=np.float16).reshape(3, 2, 3, 1, 1)  # Level, image, channel.
+    values = np.arange(48, dtype=np.float16).reshape(3, 2, 8, 1, 1)  # Level, image, channel.
     maps = [np.tile(values[level], (80 >> level, 72 >> level)) for level in range(3)]
-    pooled = GpuArray(gpu, np.zeros((2 * ROIS, 3, 7, 7), np.float16))
-    (pooled,) = run_plugin(gpu, "EdgedetRoiAlign", spec, [rois, *maps], [pooled])
+    pooled = GpuArray(gpu, np.zeros((2 * ROIS, 8, 7, 7), np.float16))
+    (pooled,) = run_plugin(gpu, "EdgedetRoiAlign", spec, [rois, *maps], [pooled], hwc8=hwc8)
     sides = np.sqrt((rois[..., 2:] - rois[..., :2]).prod(axis=2))
     levels = np.floor(np.log2(sides / 20)).clip(0, 2).astype(int)
-    expected = values[levels, np.arange(2)[:, None]].reshape(-1, 3, 1, 1)
+    expected = values[levels, np.arange(2)[:, None]].reshape(-1, 8, 1, 1)
     np.testing.assert_allclose(pooled, np.broadcast_to(expected, pooled.shape), atol=0.02)
