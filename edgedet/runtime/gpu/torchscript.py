@@ -29,6 +29,10 @@ from edgedet.spec import ModelSpec
 # So a closed back end hands its stream on to the next one on that GPU.
 _idle_streams: dict[int, list[Resource]] = defaultdict(list)
 
+# The last inputs of aten::_convolution, in order. TF32 would round FP32 inputs to 10 bits.
+_CUDNN = {"benchmark": True, "deterministic": False, "cudnn_enabled": True, "allow_tf32": False}
+_FIRST_CUDNN_INPUT = 9
+
 
 class TorchScriptGpuBackend(GpuBackend):
     def __init__(self, path: Path, spec: ModelSpec, *, stream: int | None = None) -> None:
@@ -50,7 +54,7 @@ class TorchScriptGpuBackend(GpuBackend):
                 self._proposals = Decoder.for_proposals(self._gpu, spec)
             with _on(self._device, int(self._torch_stream)), self._explaining():
                 self._module = load_module(path, self._device)
-                follow_cudnn_settings(self._module)
+                fix_cudnn_settings(self._module)
                 self._images = self._view(live.letterbox.images, input_shapes(spec)["images"])
                 self._geometry = self._view(live.letterbox.geometry, (spec.batch, 4))
 
@@ -64,7 +68,7 @@ class TorchScriptGpuBackend(GpuBackend):
         own = int(self._torch_stream)
         self._gpu.wait(own, stream)
         try:
-            with setup_lock, _on(self._device, own):  # cuDNN's settings are the whole process's.
+            with setup_lock, _on(self._device, own):  # cuDNN's timing waits for the whole GPU.
                 outputs = self._forward()
         finally:
             self._gpu.wait(stream, own)
@@ -73,10 +77,8 @@ class TorchScriptGpuBackend(GpuBackend):
         return list(map(_tensor, outputs))
 
     def _forward(self) -> list[torch.Tensor]:
-        # TF32 would round FP32 inputs to 10 bits. The JIT's optimiser compiles on later calls,
-        # which a capture does not allow.
-        exact = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
-        with exact, torch.no_grad(), torch.jit.optimized_execution(False), self._explaining():
+        # The JIT's optimiser compiles on later calls, which a capture does not allow.
+        with torch.no_grad(), torch.jit.optimized_execution(False), self._explaining():
             outputs = run_module(
                 self._module, self.spec, self._images, self._geometry, self._propose, self._pool
             )
@@ -171,19 +173,19 @@ class TorchScriptGpuBackend(GpuBackend):
             torch.cuda.empty_cache()  # Or the graph's own pool of memory stays reserved.
 
 
-def follow_cudnn_settings(module: Any) -> None:
-    """Make a module that has not yet run obey `torch.backends.cudnn`.
+def fix_cudnn_settings(module: Any) -> None:
+    """Give each convolution of a module that has not yet run the settings in `_CUDNN`.
 
-    A trace stores those settings in each convolution: by default TF32, and no choice by timing.
+    A trace stores them in each convolution. So `torch.backends.cudnn`, which belongs to the host
+    program, is neither read nor changed.
     """
     for name in module._c._method_names():
         graph = module._c._get_method(name).graph
         torch._C._jit_pass_inline(graph)
         for traced in graph.findAllNodes("aten::_convolution"):
-            plain = graph.create("aten::convolution", list(traced.inputs())[:9], 1)
-            plain.insertBefore(traced)
-            traced.output().replaceAllUsesWith(plain.output())
-            traced.destroy()
+            with graph.insert_point_guard(traced):
+                for place, value in enumerate(_CUDNN.values(), _FIRST_CUDNN_INPUT):
+                    traced.replaceInput(place, graph.insertConstant(value))
 
 
 def _on(device: torch.device, stream: int) -> AbstractContextManager[None]:
