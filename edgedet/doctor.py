@@ -8,7 +8,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
@@ -17,6 +17,13 @@ from edgedet.engine import trt
 from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu import cuda, nvrtc
 from edgedet.runtime.gpu.jetson import INSTALL_JETPACK, Jetson, read_jetson
+from edgedet.runtime.gpu.versions import (
+    bindings_major,
+    cuda_12_command,
+    driver_version,
+    installed_version,
+)
+from edgedet.runtime.onnx_setup import load_onnxruntime
 
 # "missing" limits what this machine can do. "problem" is a set-up that is wrong.
 Status = Literal["ok", "missing", "problem"]
@@ -62,7 +69,8 @@ def format_findings(findings: list[Finding]) -> str:
     lines = []
     for finding in findings:
         lines.append(f"{finding.status:<9}{finding.name:<15}{finding.detail}")
-        lines += [f"{'':<24}{finding.fix}"] * bool(finding.fix)
+        if finding.fix:
+            lines.append(f"{'':<24}{finding.fix}")
     return "\n".join(lines)
 
 
@@ -75,17 +83,13 @@ def _last_line(problem: Exception) -> str:
     return str(problem).strip().rpartition("\n")[2][:200]
 
 
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _required() -> Iterator[Finding]:
     for module, (name, package) in _REQUIRED.items():
         try:
-            yield Finding(name, "ok", import_module(module).__version__)
+            loaded = load_onnxruntime() if module == "onnxruntime" else import_module(module)
+            yield Finding(name, "ok", loaded.__version__)
+        except EdgedetError as error:
+            yield _failed(name, "problem", error)
         except Exception as problem:  # A binary that does not fit can raise anything.
             fix = f"Run: pip install --force-reinstall --no-deps {package}"
             yield Finding(name, "problem", f"It does not load: {_last_line(problem)}", fix)
@@ -97,21 +101,29 @@ def check_jetson(jetson: Jetson) -> Iterator[Finding]:
         yield Finding("Jetson", "problem", str(jetson), "Flash JetPack 6.1 or later.")
     else:
         yield Finding("Jetson", "ok", str(jetson))
-    if not (version := _installed("numpy") or "1.").startswith("1."):
+    if not (version := installed_version("numpy") or "1.").startswith("1."):
         detail = f"JetPack's OpenCV and PyTorch are built for NumPy 1.x, not {version}."
         yield Finding("NumPy", "problem", detail, "Run: pip install 'numpy<2'")
-    for wheel in filter(_installed, _OPENCV_WHEELS):
+    for wheel in filter(installed_version, _OPENCV_WHEELS):
         detail = f"pip's {wheel} hides JetPack's OpenCV, which has GStreamer, from other programs."
         yield Finding("OpenCV", "missing", detail, f"Run: pip uninstall {wheel}")
 
     if mode := re.search(r"Power Mode: *(\S+)", _output("nvpmodel", "-q")):
         fix = "" if "MAXN" in mode[1] else "For full speed, choose MAXN: sudo nvpmodel -m NUMBER"
         yield Finding("Power mode", "ok", mode[1], fix)
-    if "nvv4l2decoder" in _output("gst-inspect-1.0", "nvv4l2decoder"):
+    if _has_hardware_decoder():
         yield Finding("Video decoder", "ok", "nvv4l2decoder")
     else:
         fix = "Run: sudo apt install gstreamer1.0-tools nvidia-l4t-gstreamer"
         yield Finding("Video decoder", "missing", "Video is decoded on the CPU.", fix)
+
+
+def _has_hardware_decoder() -> bool:
+    try:
+        from edgedet.media.gstreamer import has_element
+    except (ImportError, OSError):  # It needs PyAV, which has a finding of its own.
+        return False
+    return has_element("nvv4l2decoder")
 
 
 def _output(*command: str) -> str:
@@ -124,7 +136,7 @@ def _output(*command: str) -> str:
 
 
 def _gpu(jetson: Jetson | None) -> Iterator[Finding]:
-    driver = cuda.driver_version()
+    driver = driver_version()
     if problem := cuda.gpu_problem():
         status: Status = "problem" if driver or jetson else "missing"
         yield Finding("GPU", status, f"None can be used: {problem}.", _gpu_fix(driver, jetson))
@@ -132,10 +144,10 @@ def _gpu(jetson: Jetson | None) -> Iterator[Finding]:
     assert driver
     try:
         gpu = cuda.Gpu()
-        versions = (
-            f"driver for CUDA {driver[0]}.{driver[1]}, bindings {_installed('cuda-bindings')}"
-        )
-        yield Finding("GPU", "ok", f"{gpu.device}, {versions}")
+        device = f"{gpu.device}, {gpu.device.multiprocessors} multiprocessors"
+        bindings = installed_version("cuda-bindings")
+        versions = f"driver for CUDA {driver[0]}.{driver[1]}, bindings {bindings}"
+        yield Finding("GPU", "ok", f"{device}, {versions}")
         with gpu.current():
             gpu.load_kernels()
         gpu.close()
@@ -151,12 +163,12 @@ def _gpu_fix(driver: tuple[int, int] | None, jetson: Jetson | None) -> str:
         return f"Run `{INSTALL_JETPACK}`. A container needs --runtime nvidia."
     if driver is None:
         return "ONNX files run on the CPU. For a GPU, install NVIDIA's driver (580 or later)."
-    bindings = _installed("cuda-bindings")
+    bindings = installed_version("cuda-bindings")
     if driver[0] < 12:
         return "Install a newer NVIDIA driver: 580 or later."
-    if bindings is None or nvrtc.bindings_major() > driver[0]:
+    if bindings is None or bindings_major() > driver[0]:
         if driver[0] == 12 and not jetson:
-            return f"Install driver 580 or later, or run: {nvrtc.INSTALL_CUDA_12}"
+            return f"Install driver 580 or later or, in edgedet's folder, run: {cuda_12_command()}"
         return f"Run: pip install 'cuda-bindings=={driver[0]}.*'"
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return "CUDA_VISIBLE_DEVICES may hide the GPU. Run: unset CUDA_VISIBLE_DEVICES"

@@ -28,15 +28,16 @@ def run(args: argparse.Namespace) -> None:
         return
 
     from edgedet.engine.builder import build_plan
+    from edgedet.engine.plan_names import default_plan_path
     from edgedet.runtime.model_file import read_spec
 
     spec = read_spec(args.model)
     fixed = {"precision": spec.precision, "size": spec.preprocess.size, "batch": spec.batch}
     for name, value in options.items():
-        if name != "nms" and fixed.get(name) != value:
+        if name not in ("nms", "check_on") and fixed.get(name) != value:
             raise EdgedetError(
                 f"{args.model} is {summarise(spec)}, and only its --nms can change here.\n"
                 "Give the other options to `edgedet export`."
             )
-    output = args.output or Path("engines", f"{Path(args.model).stem}.plan")
-    report(build_plan(args.model, output, nms=args.nms))
+    output = args.output or default_plan_path(Path(args.model).stem, args.model)
+    report(build_plan(args.model, output, nms=args.nms, check_on=options.get("check_on")))

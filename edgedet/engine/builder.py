@@ -5,25 +5,36 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
+from edgedet import output_kinds
 from edgedet.engine import trt
 from edgedet.engine.build_progress import run_monitored
 from edgedet.engine.cache import read_cache, write_cache
+from edgedet.engine.check_process import run_check
 from edgedet.engine.plan_file import MAX_NAME_BYTES, SPEC_OUTPUT, pack_spec, read_plan_spec
+from edgedet.engine.plan_names import SOURCE_KEY, source_id
 from edgedet.engine.plugins import describe_nodes, register_plugins
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_output
+from edgedet.runtime.check_images import RealImages, read_real_images
 from edgedet.runtime.gpu.cuda import Gpu, gpu_available, gpu_problem, require_gpu
 from edgedet.runtime.model_file import damaged, model_kind, read_spec, uses_plugins
 from edgedet.spec import ModelSpec, NmsMode
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _UNCHECKED_INT8 = (
     "This plan may gain nothing from INT8: TensorRT-RTX does not promise to run convolutions in "
     "INT8. On the GPU, `edgedet profile` shows each layer's precision."
 )
+
+
+class _BuildError(EdgedetError):
+    """TensorRT read the graph, and made no plan of it."""
 
 
 @dataclass(frozen=True)
@@ -50,37 +61,51 @@ def load_builder() -> trt.TensorRT:
 
 
 def build_plan(
-    onnx_path: PathLike, output: PathLike, *, nms: NmsMode | None = None, progress: bool = True
+    onnx_path: PathLike,
+    output: PathLike,
+    *,
+    nms: NmsMode | None = None,
+    progress: bool = True,
+    check_on: PathLike | RealImages | None = None,
+    origin: PathLike | None = None,
 ) -> BuildResult:
     """Build a plan with the precision of the ONNX file, and check it where there is a GPU.
 
+    A plan that fails its check is not written. One whose check cannot run is, with a note.
+
     Args:
-        nms: By default "runtime" on TensorRT-RTX. On TensorRT it is "plugin", unless the file
-            was exported with "onnx".
+        nms: By default "onnx" if the file was exported with it. Otherwise "plugin" on TensorRT,
+            and "runtime" on TensorRT-RTX.
+        check_on: An image, a folder of images or a video to check the plan on.
+        origin: The checkpoint that the ONNX file was made from, if that file is temporary.
     """
     source = Path(onnx_path)
     if (kind := model_kind(source)) != "onnx":
         what = "already a plan" if kind == "plan" else "a TorchScript file"
         raise EdgedetError(f"{source} is {what}. Build from an ONNX file or a checkpoint.")
-    exported, target = read_spec(source), require_output(output, [source])
+    exported, target = read_spec(source), require_output(output, [source], output_kinds.PLAN)
     library = load_builder()
+    real = read_real_images(check_on)  # A wrong path is reported before the build.
     gpu = Gpu() if gpu_available() else None
     built_with = {**exported.built_with, library.package: library.version}
+    built_with[SOURCE_KEY] = source_id(origin or source, target)
     if gpu:
         built_with["gpu"] = str(gpu.device)
+        built_with["multiprocessors"] = str(gpu.device.multiprocessors)
     spec = replace(exported, nms=choose_nms(library, exported, nms), built_with=built_with)
 
-    with atomic_write(target) as temporary:
+    with atomic_write(target, output_kinds.PLAN) as temporary:
         with temporary.open("wb") as file:  # Opened first: a build can take many minutes.
-            file.write(_build(library, gpu, source, spec, progress))
+            plan, notes = _build_either_way(library, gpu, source, spec, progress)
+            file.write(plan)
+        del plan  # On a Jetson, the check needs that memory.
         read_plan_spec(temporary)
         if gpu:
-            from edgedet.engine.plan_check import check_plan
-
-            notes = check_plan(temporary, spec, source)
+            notes += run_check([temporary, spec, source, real], gpu.device.ordinal)
         else:
-            notes = [f"The plan was not checked: running it needs a GPU, and {gpu_problem()}."]
-            notes += [_UNCHECKED_INT8] * (spec.precision == "int8")
+            notes.append(f"The plan was not checked: running it needs a GPU, and {gpu_problem()}.")
+            if spec.precision == "int8":
+                notes.append(_UNCHECKED_INT8)
     return BuildResult(target, spec, tuple(notes))
 
 
@@ -88,8 +113,10 @@ def choose_nms(library: trt.TensorRT, spec: ModelSpec, asked: NmsMode | None) ->
     """Return the NMS mode of the plan. TensorRT-RTX can crash on what is refused here."""
     if asked not in (None, *get_args(NmsMode)):
         raise EdgedetError(f"The NMS mode must be plugin, runtime or onnx, not {asked!r}.")
+    if asked is None and spec.nms == "onnx":  # Such a file is meant for a runtime without ours.
+        asked = "onnx"
     if not library.is_rtx:
-        return asked or ("onnx" if spec.nms == "onnx" else "plugin")
+        return asked or "plugin"
     if spec.two_stage:
         raise EdgedetError(
             f"{library} cannot build {spec.family}: it has no RoIAlign, NMS or plugins.\n"
@@ -104,10 +131,38 @@ def choose_nms(library: trt.TensorRT, spec: ModelSpec, asked: NmsMode | None) ->
     return "runtime"
 
 
-def _build(
+def _build_either_way(
     library: trt.TensorRT, gpu: Gpu | None, source: Path, spec: ModelSpec, progress: bool
+) -> tuple[Any, list[str]]:
+    """Return the plan and notes. TensorRT 10 gets a second try at INT8: see `weak_typing`."""
+    try:
+        return _build(library, gpu, source, spec, progress, strongly_typed=True), []
+    except _BuildError as error:
+        if spec.precision != "int8" or library.is_rtx or library.release >= (11, 0):
+            raise
+        first_try = str(error).splitlines()[0]
+    try:
+        plan = _build(library, gpu, source, spec, progress, strongly_typed=False)
+    except EdgedetError as error:
+        raise EdgedetError(f"{first_try}\nWith FP32 scales too, {error}") from None
+    return plan, [f"{first_try} So it was built weakly typed, with FP32 scales."]
+
+
+def _build(
+    library: trt.TensorRT,
+    gpu: Gpu | None,
+    source: Path,
+    spec: ModelSpec,
+    progress: bool,
+    *,
+    strongly_typed: bool,
 ) -> Any:
-    api, graph = library.api, _graph(source, spec)
+    from edgedet.engine.weak_typing import allow_low_precision, widen
+
+    api, model = library.api, _graph(source, spec)
+    exact_nodes = set() if strongly_typed else widen(model)
+    graph = model.SerializeToString()
+    del model
     library.errors.clear()
     current = gpu.current if gpu else nullcontext
     with current():
@@ -119,7 +174,7 @@ def _build(
             gpu.load_kernels()  # Reports a missing NVRTC now, and not after the build.
         builder = api.Builder(library.logger)
         typed = api.NetworkDefinitionCreationFlag.STRONGLY_TYPED
-        network = builder.create_network(1 << int(typed))
+        network = builder.create_network(1 << int(typed) if strongly_typed else 0)
         parser = api.OnnxParser(network, library.logger)
         if not parser.parse(graph):
             reason = parser.get_error(0).desc() if parser.num_errors else library.reason()
@@ -131,12 +186,13 @@ def _build(
         config = builder.create_builder_config()
         config.clear_flag(api.BuilderFlag.TF32)  # It would round FP32 inputs to 10 bits.
         config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # For layers' precisions.
-        cache_key = (library.version, spec.built_with.get("gpu"))
-        if not library.is_rtx:
+        if not strongly_typed:
+            allow_low_precision(api, network, config, exact_nodes)
+        cache_key = (library.version, *map(spec.built_with.get, ("gpu", "multiprocessors")))
+        if library.is_rtx:
+            _configure_rtx(api, config, gpu)
+        else:
             timings = _load_timings(config, read_cache("timings", cache_key))
-        elif gpu:  # The default is any GPU from Ampere on.
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(api.ComputeCapability.CURRENT, 0)
 
         def build() -> Any:
             with current():
@@ -145,16 +201,34 @@ def _build(
         plan = run_monitored(api, config, build, progress)
         del weights  # The network only points to them.
         if plan is None:
-            raise EdgedetError(
-                f"{library} could not build {source}: {library.reason()}.\n"
-                "If memory ran out, close other programs, or export with a smaller size or batch."
-            )
+            raise _build_error(library, source, spec)
         if not library.is_rtx:
             write_cache("timings", cache_key, bytes(timings.serialize()))
         return plan
 
 
-def _graph(source: Path, spec: ModelSpec) -> bytes:
+def _configure_rtx(api: Any, config: Any, gpu: Gpu | None) -> None:
+    # Otherwise the engine may allocate as it runs, and cannot be captured in a CUDA graph.
+    config.set_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    if gpu:  # The default is any GPU from Ampere on.
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(api.ComputeCapability.CURRENT, 0)
+
+
+def _build_error(library: trt.TensorRT, source: Path, spec: ModelSpec) -> _BuildError:
+    """Give TensorRT's own reason, and the next step that fits it."""
+    if any(map(trt.is_out_of_memory, library.errors.copy())):
+        advice = "Memory ran out. Close other programs, or export with a smaller size or batch."
+    elif spec.nms == "onnx":
+        advice = "Try --nms plugin: some releases cannot build the shapes that --nms onnx needs."
+    elif spec.precision == "int8":
+        advice = "Export with --fp16, or try another release of TensorRT."
+    else:
+        advice = "The Python logger edgedet.tensorrt has all its messages, at the level DEBUG."
+    return _BuildError(f"{library} could not build {source}: {library.reason()}.\n{advice}")
+
+
+def _graph(source: Path, spec: ModelSpec) -> ModelProto:
     """Return the ONNX graph in the plan's NMS mode, with the attributes that the plugins read."""
     import onnx
     from google.protobuf.message import DecodeError
@@ -166,7 +240,12 @@ def _graph(source: Path, spec: ModelSpec) -> bytes:
     except DecodeError as problem:
         raise damaged(source, problem) from None
     describe_nodes(model, spec)
-    return model.SerializeToString()
+    # The check compares the head's outputs too. They are in memory anyway, as the plugin's inputs.
+    # An "onnx" plan gets no more outputs: a server such as Triton must be told of each one.
+    if spec.nms == "plugin":
+        declared = {value.name: value for value in model.graph.value_info}
+        model.graph.output.extend(declared[n] for n in spec.decode.tensors if n in declared)
+    return model
 
 
 def _embed_spec(api: Any, network: Any, spec: ModelSpec) -> np.ndarray | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import re
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,6 +15,7 @@ from typing import Any
 from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu.cuda import gpu_available
 from edgedet.runtime.gpu.jetson import INSTALL_JETPACK, read_jetson
+from edgedet.runtime.gpu.versions import cuda_12_command, driver_version
 
 # The names of the packages, which are also the keys in a plan's `built_with`.
 CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
@@ -34,7 +37,16 @@ def builder_package() -> str | None:
 def install_advice(package: str) -> str:
     if read_jetson():
         return f"Run `{INSTALL_JETPACK}`, and make the venv with --system-site-packages."
+    driver = driver_version()
+    if package == CLASSIC and driver and driver[0] == 12:
+        return f"In edgedet's folder, run: {cuda_12_command()}"
     return f"In edgedet's folder, run: pip install '.[{'rtx' if package == RTX else package}]'"
+
+
+def is_out_of_memory(reason: str) -> bool:
+    """Whether a message of TensorRT's tells of too little memory."""
+    words = "out ?of ?memory|insufficient (device )?memory|insufficient workspace|bad_alloc"
+    return bool(re.search(words, reason, re.IGNORECASE))
 
 
 class TensorRT:
@@ -52,10 +64,20 @@ class TensorRT:
                 f"{fix}"
             )
         self.errors: deque[str] = deque(maxlen=20)
-        self.logger = _logger(api, self.errors)
+        self.warning_level = logging.DEBUG  # A build warns of much that no user can act on.
+        self.logger = _logger(self)
 
     def __str__(self) -> str:
         return f"{TITLES[self.package]} {self.version}"
+
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Log TensorRT's warnings as warnings. At load, they tell of a plan that may hang."""
+        before, self.warning_level = self.warning_level, logging.WARNING
+        try:
+            yield
+        finally:
+            self.warning_level = before
 
     def reason(self) -> str:
         """Return the first error logged since the last call, as one line."""
@@ -73,11 +95,16 @@ def load_tensorrt(package: str) -> TensorRT:
         raise EdgedetError(f"{TITLES[package]} {state}.\n{install_advice(package)}") from None
 
 
-def _logger(api: Any, errors: deque[str]) -> Any:
-    class Logger(api.ILogger):
+def _logger(library: TensorRT) -> Any:
+    api = library.api
+
+    class Logger(api.ILogger):  # type: ignore[name-defined]
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(api.ILogger.ERROR):
-                errors.append(message)
-            _log.debug("%s: %s", severity.name, message)
+                library.errors.append(message)
+            if int(severity) == int(api.ILogger.WARNING):
+                _log.log(library.warning_level, "%s warns: %s", library, message)
+            else:
+                _log.debug("%s: %s", severity.name, message)
 
     return Logger()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.runtime.backend import Backend
+from edgedet.runtime.gpu.cuda import using_gpu
 from edgedet.runtime.model_file import model_kind, read_spec
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
     from edgedet.media.sources import Frame
 
-Device = Literal["auto", "cpu", "cuda"]
+Device = str  # "auto", "cpu", "cuda" or "cuda:N".
 
 
 class Detector:
@@ -35,7 +37,8 @@ class Detector:
     Args:
         score_thr: Keep scores of at least this. By default, all that the model lets through.
         device: A plan needs a GPU and an ONNX file runs on the CPU. With "auto", TorchScript
-            runs on a GPU if PyTorch has one.
+            runs on a GPU if PyTorch has one. "cuda:1" names a GPU; "cuda" is that of the current
+            CUDA context, or else the first.
         stream: The CUDA stream to run on: its handle, or a PyCUDA, CuPy or PyTorch stream.
         threads: How many CPU threads run the network. By default, one for each core.
     """
@@ -51,8 +54,7 @@ class Detector:
     ) -> None:
         if score_thr is not None and not (isinstance(score_thr, Real) and 0 <= score_thr <= 1):
             raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr!r}.")
-        if device not in ("auto", "cpu", "cuda"):
-            raise EdgedetError(f"The device must be 'auto', 'cpu' or 'cuda', not {device!r}.")
+        parse_device(device)
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
             raise EdgedetError(f"The number of threads must be 1 to 1024, not {threads!r}.")
         self.path = Path(path)
@@ -96,8 +98,7 @@ class Detector:
         if height < 1 or width < 1:
             raise EdgedetError(f"A frame cannot be {height} pixels high and {width} wide.")
         with self._turn():
-            allocate = getattr(self.backend, "pinned_frame", None)
-            return allocate(height, width) if allocate else np.zeros((height, width, 3), np.uint8)
+            return self.backend.pinned_frame(height, width)
 
     def close(self) -> None:
         """Free the model, after any call in progress. A second call does nothing."""
@@ -120,6 +121,19 @@ class Detector:
             if self._closed:
                 raise EdgedetError(f"The detector for {self.path} is closed. Open a new one.")
             yield
+
+
+def parse_device(device: object) -> tuple[str, int | None]:
+    """Return "auto", "cpu" or "cuda", and the GPU's index if `device` names one.
+
+    `device` is text such as "cuda:1", or a `torch.device`.
+    """
+    match = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", str(device))
+    if not match:
+        raise EdgedetError(
+            f"The device must be 'auto', 'cpu', 'cuda' or a GPU such as 'cuda:1', not {device!r}."
+        )
+    return (match[1], None) if match[1] else ("cuda", int(match[2]))
 
 
 def _with_threshold(spec: ModelSpec, score_thr: float | None) -> ModelSpec:
@@ -147,12 +161,14 @@ def _open_backend(
     path: Path, spec: ModelSpec, device: Device, stream: int | None, threads: int | None
 ) -> Backend:
     kind = model_kind(path)
+    device, gpu_index = parse_device(device)
     if kind == "plan":
         if device == "cpu":
             raise EdgedetError(f"{path} is a plan, which needs a GPU. On a CPU, use an ONNX file.")
         from edgedet.runtime.gpu.plan import PlanBackend
 
-        return PlanBackend(path, spec, stream=stream)
+        with using_gpu(gpu_index):
+            return PlanBackend(path, spec, stream=stream)
     if kind == "onnx":
         if device == "cuda":
             raise EdgedetError(
@@ -173,7 +189,8 @@ def _open_backend(
     if device != "cpu" and torch.cuda.is_available():
         from edgedet.runtime.gpu.torchscript import TorchScriptGpuBackend
 
-        return TorchScriptGpuBackend(path, spec, stream=stream)
+        with using_gpu(gpu_index):
+            return TorchScriptGpuBackend(path, spec, stream=stream)
     if device == "cuda":
         raise EdgedetError("PyTorch finds no CUDA GPU. `edgedet doctor` shows what is missing.")
     from edgedet.runtime.torchscript import TorchScriptBackend

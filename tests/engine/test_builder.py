@@ -77,11 +77,12 @@ def test_a_failed_build_keeps_the_old_plan(plan, tmp_path):
     model = onnx.load(toy_model(tmp_path / "m.onnx"))
     model.graph.node[0].op_type = "NoSuchOperator"
     onnx.save(model, tmp_path / "m.onnx")
-    (tmp_path / "m.plan").write_bytes(b"old")
+    (tmp_path / "m.plan").write_bytes(plan.path.read_bytes())
     with pytest.raises(EdgedetError, match=r"cannot read .*m\.onnx") as caught:
         build_plan(tmp_path / "m.onnx", tmp_path / "m.plan")
     assert len(str(caught.value).splitlines()) <= 3
-    assert (tmp_path / "m.plan").read_bytes() == b"old" and len(list(tmp_path.iterdir())) == 2
+    assert (tmp_path / "m.plan").read_bytes() == plan.path.read_bytes()
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_wrong_files_are_refused(plan, tmp_path):
@@ -126,6 +127,7 @@ def test_building_imports_no_pytorch(plan, tmp_path):
     subprocess.run([sys.executable, "-c", script, *files], check=True)
 
 
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 def test_ctrl_c_cancels_a_build(plan):
     config, answers = SimpleNamespace(), []
 
@@ -158,6 +160,7 @@ def test_each_library_has_its_default_nms_mode_and_its_limits():
     for spec, asked, words in (
         (dense, "plugin", "takes no plugins"),
         (dense, "onnx", "has no NMS layer"),
+        (replace(dense, nms="onnx"), None, "has no NMS layer"),
         (two_stage, None, "no RoIAlign"),
         (dense, "soft", "must be plugin, runtime or onnx"),
     ):

@@ -73,7 +73,9 @@ def test_the_usual_jetson_mistakes(monkeypatch, tmp_path):
     (tmp_path / "nvpmodel").write_text("#!/bin/sh\necho 'NV Power Mode: 15W'; echo 0\n")
     (tmp_path / "nvpmodel").chmod(0o755)
     monkeypatch.setitem(os.environ, "PATH", str(tmp_path))
-    monkeypatch.setattr(doctor, "_installed", {"numpy": "2.2.0", "opencv-python": "4.12"}.get)
+    monkeypatch.setattr(
+        doctor, "installed_version", {"numpy": "2.2.0", "opencv-python": "4.12"}.get
+    )
     found = {each.name: each for each in doctor.check_jetson(Jetson("Orin", (36, 3, 0)))}
     assert "JetPack 6.1" in found["Jetson"].fix and "numpy<2" in found["NumPy"].fix
     assert found["OpenCV"].fix == "Run: pip uninstall opencv-python"

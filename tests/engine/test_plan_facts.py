@@ -11,7 +11,7 @@ from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu.cuda import Device
 from edgedet.runtime.gpu.plan import check_fit
 
-ORIN = Device(ordinal=0, name="Orin", arch=87, integrated=True)
+ORIN = Device(ordinal=0, name="Orin", arch=87, integrated=True, multiprocessors=8)
 
 
 class Library:

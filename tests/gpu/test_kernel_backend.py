@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from support.gpu import GpuArray, assert_same_boxes, free_bytes, on_shim
 
+from edgedet.engine import check_process
 from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu import backend as backend_module
 from edgedet.runtime.gpu import cuda
 from edgedet.runtime.gpu.backend import GpuBackend
-from edgedet.runtime.gpu.cuda import Gpu, Tensor, call
-from edgedet.runtime.gpu.nvrtc import bindings_major
+from edgedet.runtime.gpu.cuda import Gpu, Tensor, call, using_gpu
+from edgedet.runtime.gpu.versions import bindings_major
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Coder, Decode, Level, ModelSpec, Preprocess, Selection
@@ -169,6 +170,40 @@ def test_an_array_of_another_context_is_refused(callers_context):
             backend.detect([noise(1), array])
         check(backend, [noise(2)])
     array.memory.free()
+
+
+def test_a_named_gpu_is_used_from_any_thread_and_the_callers_context_stays(callers_context):
+    last = call("cuDeviceGetCount") - 1
+    with using_gpu(Gpu().device.ordinal):
+        assert not Gpu().is_primary()
+    with using_gpu(last):
+        backend = Identity()
+    with closing(backend), ThreadPoolExecutor(1) as pool:
+        assert backend.device.ordinal == last and backend.device.multiprocessors > 0
+        check(backend, [noise(0)])
+        pool.submit(check, backend, [noise(1)]).result()
+    assert int(call("cuCtxGetCurrent")) == int(callers_context)
+    with pytest.raises(EdgedetError, match=f"no GPU cuda:{last + 1}: .* cuda:{last}"):
+        using_gpu(last + 1).__enter__()
+
+
+def test_a_check_runs_on_the_gpu_that_built_the_plan(monkeypatch, tmp_path):
+    source = "from edgedet.runtime.gpu.cuda import Gpu\ncheck = lambda: [Gpu().device.ordinal]"
+    (tmp_path / "which_gpu.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(check_process, "CHECK", "which_gpu:check")
+    last = call("cuDeviceGetCount") - 1
+    assert check_process.run_check([], last) == [last]
+
+
+def test_raw_outputs_are_the_networks():
+    images = [noise(0), noise(1)]
+    with closing(Identity()) as backend:
+        logits, deltas = backend.run_network(images)
+        check(backend, [noise(2)])
+    expected = [letterbox(image, SPEC.preprocess).reshape(-1, 4) for image in images]
+    np.testing.assert_array_equal(logits, expected)
+    np.testing.assert_array_equal(deltas, expected)
 
 
 def test_back_ends_open_and_run_in_several_threads():

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.nvrtc import bindings_major, kernel_source, load_nvrtc
+from edgedet.runtime.gpu.nvrtc import kernel_source, load_nvrtc
+from edgedet.runtime.gpu.versions import bindings_major
 
 HERE = Path(__file__).parent
 

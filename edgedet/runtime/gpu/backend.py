@@ -7,6 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -25,13 +26,19 @@ from edgedet.runtime.gpu.cuda import (
 )
 from edgedet.runtime.gpu.decode import Decoder, Results
 from edgedet.runtime.gpu.letterbox import Letterbox
+from edgedet.runtime.model_file import output_shapes
 from edgedet.spec import ModelSpec
 
-Enqueue = Callable[[int], None]  # Puts work on the stream that it is given.
+Enqueue = Callable[[int], object]  # Puts work on the stream that it is given.
 
 # Loading and freeing a network can wait for the whole GPU, which CUDA forbids while any thread
 # captures a graph. So these take turns. Replaying a graph does not need the lock.
 setup_lock = threading.RLock()
+
+
+def head_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of `decode.tensors`, wherever NMS runs."""
+    return output_shapes(replace(spec, nms="runtime"))
 
 
 class GpuBackend(ABC):
@@ -53,7 +60,7 @@ class GpuBackend(ABC):
 
     @abstractmethod
     def _network(self, stream: int) -> Sequence[Tensor]:
-        """Enqueue the network. Return `decode.tensors` or, if NMS is inside it, nothing."""
+        """Enqueue the network. Return `decode.tensors`, or nothing if it keeps them inside."""
 
     @abstractmethod
     def _unload(self) -> None:
@@ -97,7 +104,9 @@ class GpuBackend(ABC):
             finally:  # After an error too: the GPU may still be reading the caller's frames.
                 call("cuStreamSynchronize", live.stream)
 
-    def _enqueue(self, stream: int, done: Callable[[str], None] = lambda stage: None) -> None:
+    def _enqueue(
+        self, stream: int, done: Callable[[str], None] = lambda stage: None
+    ) -> Sequence[Tensor]:
         live = self._live
         assert live is not None
         live.letterbox.run(stream)
@@ -112,6 +121,7 @@ class GpuBackend(ABC):
         host = live.downloaded
         call("cuMemcpyDtoHAsync", host.ctypes.data, live.results.counts, len(host), stream)
         done("download")
+        return tensors
 
     def detect(self, images: Sequence[Any]) -> list[Detections]:
         with self._loaded(images) as live:
@@ -123,6 +133,18 @@ class GpuBackend(ABC):
             )
             for i, n in enumerate(counts[: len(images)].tolist())
         ]
+
+    def run_network(self, images: Sequence[Any]) -> Sequence[np.ndarray]:
+        """A plan that keeps `decode.tensors` inside gives its count, boxes, scores and labels."""
+        outputs = []
+        with self._loaded(images) as live:
+            tensors = self._enqueue(live.stream)
+            for tensor, shape in zip(tensors, head_shapes(self.spec).values(), strict=False):
+                host = np.empty(shape, np.float16 if tensor.half else np.float32)
+                outputs.append(host)
+                source = tensor.address
+                call("cuMemcpyDtoHAsync", host.ctypes.data, source, host.nbytes, live.stream)
+        return outputs or [array.copy() for array in live.arrays]
 
     def time_stages(self, images: Sequence[Any]) -> dict[str, float]:
         """The times are those of CUDA events inside a second graph, so they hold no Python."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.nvrtc import bindings_major, compiled_kernels
+from edgedet.runtime.gpu.nvrtc import compiled_kernels
+from edgedet.runtime.gpu.versions import bindings_major, driver_version
 
 ALIGNMENT = 256  # TensorRT needs this of every tensor's address.
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY: the default stream.
@@ -23,14 +24,19 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _NO_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 _EXTERNAL = 1  # CU_EVENT_RECORD_EXTERNAL
 _PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+_OUT_OF_MEMORY = "CUDA_ERROR_OUT_OF_MEMORY"
 _HINTS = {
-    "CUDA_ERROR_OUT_OF_MEMORY": "Free some GPU memory, or use a smaller batch or input size.",
+    _OUT_OF_MEMORY: "Free some GPU memory, or use a smaller batch or input size.",
     "CUDA_ERROR_INVALID_IMAGE": "NVRTC may be newer than the driver. Run `edgedet doctor`.",
 }
 
 
 class CudaError(EdgedetError):
     """A driver call failed."""
+
+
+class GpuMemoryError(CudaError):
+    """The GPU has too little free memory."""
 
 
 @cache
@@ -45,7 +51,8 @@ def call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(driver(), name)(*arguments)
     if status:
         hint = _HINTS.get(status.name, "Run `edgedet doctor` to check the set-up.")
-        raise CudaError(f"CUDA's {name} failed with {status.name}.\n{hint}")
+        error = GpuMemoryError if status.name == _OUT_OF_MEMORY else CudaError
+        raise error(f"CUDA's {name} failed with {status.name}.\n{hint}")
     return results[0] if results else None
 
 
@@ -56,19 +63,6 @@ def attempt(name: str, *arguments: Any) -> Any:
     """
     status, *results = getattr(driver(), name)(*arguments)
     return None if status else results[0] if results else True
-
-
-@cache
-def driver_version() -> tuple[int, int] | None:
-    """Return the newest CUDA version that the driver supports, or None with no driver."""
-    version = ctypes.c_int()
-    for name in ("libcuda.so.1", "nvcuda.dll"):
-        try:
-            ctypes.CDLL(name).cuDriverGetVersion(ctypes.byref(version))
-        except OSError:
-            continue
-        return version.value // 1000, version.value % 1000 // 10
-    return None
 
 
 @cache
@@ -104,6 +98,7 @@ class Device:
     name: str
     arch: int  # 87 for compute capability 8.7.
     integrated: bool  # Whether it shares the CPU's memory, as on a Jetson.
+    multiprocessors: int  # On a Jetson, those that the power mode leaves on.
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.arch})"
@@ -124,7 +119,41 @@ def current_device() -> Device:
         name=call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(),
         arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         integrated=bool(attribute("INTEGRATED")),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
     )
+
+
+@contextmanager
+def using_gpu(index: int | None) -> Iterator[None]:
+    """Make a context of GPU `index` current, so that a `Gpu` made in this block is that one.
+
+    It is the caller's context if that is on this GPU, or else the primary one. None does nothing.
+    """
+    if index is None:
+        yield
+        return
+    require_gpu(f"The device cuda:{index}")
+    count = call("cuDeviceGetCount")
+    if index >= count:
+        known = "only cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
+        raise EdgedetError(
+            f"There is no GPU cuda:{index}: this process sees {known}.\n"
+            "Choose another, or check CUDA_VISIBLE_DEVICES."
+        )
+    context = call("cuCtxGetCurrent")
+    if not int(context) or current_device().ordinal != index:
+        context = _primary_context(index)
+    with _pushed(context):
+        yield
+
+
+@contextmanager
+def _pushed(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        attempt("cuCtxPopCurrent")
 
 
 def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
@@ -195,14 +224,9 @@ class Gpu:
         self._marker: Resource | None = None
         self._kernels: dict[str, Any] = {}
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Make the context current on this thread, and put the caller's back afterwards."""
-        call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            attempt("cuCtxPopCurrent")
+        return _pushed(self.context)
 
     def is_primary(self) -> bool:
         return int(self.context) == int(_primary_context(self.device.ordinal))
@@ -252,7 +276,7 @@ class Gpu:
             call("cuEventRecord", self._marker.handle, other)
             call("cuStreamWaitEvent", stream, self._marker.handle, 0)
 
-    def capture(self, enqueue: Callable[[int], None]) -> Resource | None:
+    def capture(self, enqueue: Callable[[int], object]) -> Resource | None:
         """Record what `enqueue(stream)` launches as a graph, or return None if CUDA cannot."""
         private = self.stream()  # The default stream cannot capture, and a caller's may be in use.
         stream = int(private)

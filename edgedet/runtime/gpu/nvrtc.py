@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from edgedet.engine.cache import read_cache, write_cache
 from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu.jetson import INSTALL_JETPACK, read_jetson
+from edgedet.runtime.gpu.versions import bindings_major, cuda_12_command, driver_version
 
-INSTALL_CUDA_12 = "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
-
+_NVRTC_12 = ("libnvrtc.so.12", "nvrtc64_120_0.dll")
 _FOLDER = Path(__file__).parent.parent / "kernels"
 _FILES = ("common.cuh", "letterbox.cu", "candidates.cu", "nms.cu", "roi_align.cu")
 # With no fused multiply-add, the GPU rounds as PyTorch and NumPy do on a CPU.
@@ -24,13 +26,8 @@ def kernel_source() -> str:
     return "".join(f'#line 1 "{name}"\n{(_FOLDER / name).read_text("utf-8")}' for name in _FILES)
 
 
-def bindings_major() -> int:
-    """Return the major CUDA version of cuda-bindings, which loads only that NVRTC."""
-    return int(version("cuda-bindings").partition(".")[0])
-
-
 def install_command() -> str:
-    """Return the command that installs the newest NVRTC that the installed bindings can load."""
+    """Return the command that installs the newest NVRTC of the installed bindings' CUDA."""
     if read_jetson():
         return INSTALL_JETPACK
     major = bindings_major()
@@ -38,8 +35,23 @@ def install_command() -> str:
     return f"pip install --upgrade {package}"
 
 
+@cache
+def _prefer_nvrtc_12() -> None:
+    """The bindings take an NVRTC that is already loaded, or else the newest of any CUDA."""
+    wheel = []
+    with suppress(metadata.PackageNotFoundError):
+        files = metadata.files("nvidia-cuda-nvrtc-cu12") or []
+        wheel = [str(file.locate()) for file in files if file.name in _NVRTC_12]
+    for library in (*wheel, *_NVRTC_12):  # JetPack's is on the system's path.
+        with suppress(OSError):
+            ctypes.CDLL(library)
+            return
+
+
 def load_nvrtc(arch: int | None = None) -> tuple[Any, str]:
-    """Return NVRTC and its version, checking that it can compile for `arch`."""
+    """Return NVRTC and its version, checking that it suits the driver and the GPU's `arch`."""
+    if bindings_major() == 12:
+        _prefer_nvrtc_12()
     from cuda.bindings import nvrtc
 
     try:
@@ -48,9 +60,16 @@ def load_nvrtc(arch: int | None = None) -> tuple[Any, str]:
         raise EdgedetError(
             f"NVRTC, which compiles the GPU kernels, is not installed.\nRun: {install_command()}"
         ) from None
+    driver = driver_version()
+    if driver and major > driver[0]:
+        fix = "pip uninstall nvidia-cuda-nvrtc" if read_jetson() else cuda_12_command()
+        raise EdgedetError(
+            f"NVRTC is for CUDA {major} and the driver for CUDA {driver[0]}, so its kernels would "
+            f"not load.\nIn edgedet's folder, run: {fix}"
+        )
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     if arch is not None and arch not in known:
-        fix = install_command() if arch > min(known) else INSTALL_CUDA_12
+        fix = install_command() if arch > min(known) else cuda_12_command()
         raise EdgedetError(
             f"NVRTC {major}.{minor} compiles for sm_{min(known)} to sm_{max(known)}, "
             f"and not for this GPU, which is sm_{arch}.\nRun: {fix}"

@@ -13,8 +13,8 @@ from edgedet.engine.inspector import Layer, read_layers
 from edgedet.engine.plan_file import SPEC_OUTPUT
 from edgedet.engine.plugins import plugins_owned_by, register_plugins
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.backend import Enqueue, GpuBackend
-from edgedet.runtime.gpu.cuda import Device, Resource, Tensor, call, require_gpu
+from edgedet.runtime.gpu.backend import Enqueue, GpuBackend, head_shapes
+from edgedet.runtime.gpu.cuda import Device, GpuMemoryError, Resource, Tensor, call, require_gpu
 from edgedet.runtime.model_file import check_shapes, input_shapes, output_shapes, uses_plugins
 from edgedet.spec import ModelSpec
 
@@ -33,7 +33,8 @@ class PlanBackend(GpuBackend):
         self._buffers: list[Resource] = []
         check_fit(path, spec, self._library, self.device)
         with plugins_owned_by(self._gpu, spec), self._opening() as live:
-            self._load()
+            with self._library.showing_warnings():
+                self._load()
             given = {"images": live.letterbox.images, "geometry": live.letterbox.geometry}
             if spec.nms != "runtime":
                 given.update(zip(output_shapes(spec), live.results, strict=True))
@@ -54,14 +55,21 @@ class PlanBackend(GpuBackend):
         self._runtime = api.Runtime(library.logger)
         self._engine = self._runtime.deserialize_cuda_engine(self._path.read_bytes())
         if self._engine is None:
-            raise _misfit(self._path, self.spec, library, self.device, library.reason())
+            reason = library.reason()
+            if trt.is_out_of_memory(reason):
+                raise self._no_room(reason)
+            raise _misfit(self._path, self.spec, library, self.device, reason)
         settings = [self._rtx_settings()] if library.is_rtx else []
         self._context = self._engine.create_execution_context(*settings)
         if self._context is None:
-            raise EdgedetError(
-                f"{library} could not set up {self._path}: {library.reason()}.\n"
-                "Free some GPU memory, or build with a smaller size or batch."
-            )
+            raise self._no_room(library.reason())
+
+    def _no_room(self, reason: str) -> EdgedetError:
+        error = GpuMemoryError if trt.is_out_of_memory(reason) else EdgedetError
+        return error(
+            f"{self._library} could not set up {self._path}: {reason}.\n"
+            "Free some GPU memory, or build with a smaller size or batch."
+        )
 
     def _rtx_settings(self) -> Any:
         """TensorRT-RTX compiles its kernels as it makes a context. They are kept on disk."""
@@ -78,11 +86,15 @@ class PlanBackend(GpuBackend):
         return settings
 
     def _bind(self, given: dict[str, int]) -> list[Tensor]:
-        """Give each of the engine's tensors an address, and return the head's outputs."""
+        """Give each of the engine's tensors an address, and return the head's if it gives them."""
         engine, api = self._engine, self._library.api
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         shapes = {name: tuple(engine.get_tensor_shape(name)) for name in names}
         wanted = input_shapes(self.spec) | output_shapes(self.spec)
+        head = head_shapes(self.spec)
+        gives_head = head.keys() <= shapes.keys()  # Beside the boxes, if NMS is in a plugin.
+        if gives_head:
+            wanted |= head
         if self.spec.nms == "onnx":  # After its NMS layer, TensorRT may not know the padded sizes.
             shapes |= {n: wanted[n] for n in names if -1 in shapes[n] and n in wanted}
         check_shapes(self._path, {n: s for n, s in shapes.items() if n != SPEC_OUTPUT}, wanted)
@@ -94,7 +106,7 @@ class PlanBackend(GpuBackend):
                 address = int(self._buffers[-1])
             self._check(self._context.set_tensor_address(name, address))
             tensors[name] = Tensor(address, kind == api.float16)
-        return [tensors[n] for n in self.spec.decode.tensors] if self.spec.nms == "runtime" else []
+        return [tensors[name] for name in head] if gives_head else []
 
     def _check(self, succeeded: bool) -> None:
         if not succeeded:
@@ -165,10 +177,19 @@ def _library_for(path: Path, spec: ModelSpec) -> trt.TensorRT:
 
 
 def check_fit(path: Path, spec: ModelSpec, library: trt.TensorRT, device: Device) -> None:
-    """Refuse a plan of another TensorRT release or GPU architecture, before TensorRT reads it."""
+    """Refuse a plan of another TensorRT release, or another or larger GPU, before it is loaded."""
     same_arch = spec.built_with.get("gpu", str(device)).endswith(f"(sm_{device.arch})")
     if not same_arch or spec.built_with.get(library.package) != library.version:
         raise _misfit(path, spec, library, device)
+    # TensorRT sizes some kernels so that all their blocks run at once, and they wait for each
+    # other. TensorRT-RTX compiles its kernels on the GPU that runs them.
+    needed = int(spec.built_with.get("multiprocessors", 0))
+    if library.package == trt.CLASSIC and needed > device.multiprocessors:
+        mode = "A Jetson's power mode also sets the number. " if device.integrated else ""
+        raise EdgedetError(
+            f"{_origin(path, spec)} with {needed} multiprocessors. This GPU has "
+            f"{device.multiprocessors}, so the plan could hang.\n{mode}{_REBUILD}"
+        )
 
 
 def _built_by(spec: ModelSpec) -> str:

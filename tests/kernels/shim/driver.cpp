@@ -46,7 +46,7 @@ std::recursive_mutex mutex;
 std::map<char*, Allocation> allocations;
 size_t used_bytes;  // Each handle counts as 1, so that a leak of one shows too.
 bool launch_failed;
-char primary_context;
+char primary_contexts[] = {0, 1};  // A context holds the number of its GPU.
 Stream default_stream;
 thread_local std::vector<void*> contexts;
 
@@ -135,19 +135,21 @@ std::map<std::string, void*> functions;
   DEFINE(name, parameters, if (contexts.empty()) return INVALID_CONTEXT; __VA_ARGS__)
 
 DEFINE(cuInit, (unsigned), )
-DEFINE(cuDeviceGet, (int* device, int), *device = 0)
+DEFINE(cuDeviceGetCount, (int* count), *count = sizeof primary_contexts)
+DEFINE(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 DEFINE(cuDeviceGetName, (char* name, int size, int), strncpy(name, "Host shim", size))
+// sm_87, not integrated, with 8 multiprocessors.
 DEFINE(cuDeviceGetAttribute, (int* value, int attribute, int),
-       const std::map<int, int> values = {{75, 8}, {76, 7}, {18, 0}};  // sm_87, not integrated.
+       const std::map<int, int> values = {{75, 8}, {76, 7}, {18, 0}, {16, 8}};
        if (!values.count(attribute)) return INVALID_VALUE;
        *value = values.at(attribute))
-DEFINE(cuDevicePrimaryCtxRetain, (void** context, int), *context = &primary_context)
-DEFINE(cuCtxCreate, (char** context), contexts.push_back(*context = new char))
+DEFINE(cuDevicePrimaryCtxRetain, (void** context, int device), *context = &primary_contexts[device])
+DEFINE(cuCtxCreate, (char** context), contexts.push_back(*context = new char(0)))
 DEFINE(cuCtxDestroy, (char* context), delete context)
 DEFINE(cuCtxPushCurrent, (void* context), contexts.push_back(context))
 DEFINE(cuCtxGetCurrent, (void** context), *context = contexts.empty() ? nullptr : contexts.back())
 IN_CONTEXT(cuCtxPopCurrent, (void** context), *context = contexts.back(), contexts.pop_back())
-IN_CONTEXT(cuCtxGetDevice, (int* device), *device = 0)
+IN_CONTEXT(cuCtxGetDevice, (int* device), *device = *(char*)contexts.back())
 
 IN_CONTEXT(cuMemGetInfo, (size_t* free, size_t* total), *free = (*total = TOTAL_BYTES) - used_bytes)
 IN_CONTEXT(cuMemAlloc, (char** address, size_t size), return allocate(address, size, contexts.back()))
