@@ -7,9 +7,11 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
+from edgedet.data.classes import find_classes
 from edgedet.data.dataset import Split, require_size
 from edgedet.errors import EdgedetError
 from edgedet.media.images import image_size
@@ -21,12 +23,14 @@ _ROUNDING = 2  # Pixels by which a box may pass the image's edge unremarked.
 
 
 class Annotations:
-    """The images and boxes of one split, with classes still by name."""
+    """The images and boxes of one split or a part of it, with classes still by name."""
 
     def __init__(self) -> None:
         self.categories: dict[str, int | str | None] = {}  # Name: the data's own id, if any.
         self.skipped: dict[str, list[str]] = defaultdict(list)
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # What is odd but used, and where.
         self.notes: list[str] = []
+        self.files: set[str] = set()  # Every file that is used, or counted in `skipped`.
         self.paths: list[str] = []
         self.image_ids: list[int | str] = []
         self.sizes: list[tuple[int, int]] = []
@@ -47,6 +51,7 @@ class Annotations:
             size: The (height, width) that the annotation states.
             check: Whether to compare that with the image's header.
         """
+        self.files.add(path)
         if check or size is None:
             try:
                 found = image_size(path)
@@ -54,6 +59,8 @@ class Annotations:
                 self.skipped["images that cannot be read"].append(path)
                 return None
             require_size(path, found, size or found)
+            if size not in (None, found):
+                self.remarks["Images whose stated size is off by a pixel"].append(path)
             size = found
         self.paths.append(path)
         self.sizes.append(size)
@@ -86,6 +93,54 @@ class Annotations:
             self._rows.extend((x, y, w, h, area or w * h, crowd, crowd or ignore, image))
             self.box_classes.append(name)
 
+    def adopt_names(self, known: Sequence[str]) -> None:
+        """Spell each class as another source does, if it is `known` there."""
+        found = find_classes(self.categories, known)
+        if renamed := {name: known[at] for name, at in found.items() if name != known[at]}:
+            self.categories = {renamed.get(name, name): i for name, i in self.categories.items()}
+            self.box_classes = [renamed.get(name, name) for name in self.box_classes]
+            self.notes += [f"The class {old!r} counts as {new!r}." for old, new in renamed.items()]
+
+    def extend(self, other: Annotations, *, same_names: bool) -> None:
+        """Add another part. With `same_names`, only classes that are spelled alike are joined."""
+        if not same_names:
+            other.adopt_names(list(self.categories))
+        for name, category in other.categories.items():
+            self.categories.setdefault(name, category)
+        for own, theirs in ((self.skipped, other.skipped), (self.remarks, other.remarks)):
+            for reason, places in theirs.items():
+                own[reason] += places
+        rows = other._table()
+        rows[:, 7] += len(self.paths)
+        self._rows.frombytes(rows.tobytes())
+        self.box_classes += other.box_classes
+        self.notes += other.notes
+        self.files |= other.files
+        self.paths += other.paths
+        self.sizes += other.sizes
+        self.image_ids += other.image_ids
+
+    def drop(self, images: np.ndarray, reason: str) -> None:
+        """Skip the images that are true in `images`, which is (N,) bool."""
+        if not images.any():
+            return
+        self.skipped[reason] += compress(self.paths, images)
+        rows = self._table()
+        owners = rows[:, 7].astype(np.int64)
+        rows[:, 7] = np.cumsum(~images)[owners] - 1
+        self._rows = array("d", rows[~images[owners]].tobytes())
+        self.box_classes = list(compress(self.box_classes, ~images[owners]))
+        self.paths = list(compress(self.paths, ~images))
+        self.sizes = list(compress(self.sizes, ~images))
+        self.image_ids = list(compress(self.image_ids, ~images))
+
+    def finish(self, *, sort_classes: bool) -> None:
+        """Call once all parts are joined. Images are numbered afresh if parts shared their ids."""
+        if len(set(self.image_ids)) < len(self.image_ids):
+            self.image_ids = list(range(1, len(self.paths) + 1))
+        if sort_classes:
+            self.categories = dict(sorted(self.categories.items()))
+
     def labelled(self) -> np.ndarray:
         """Return (N,) bool: which images have a box, of any class."""
         return np.isin(np.arange(len(self.paths)), self._table()[:, 7])
@@ -112,7 +167,8 @@ class Annotations:
         sizes = np.array(self.sizes, np.int64).reshape(-1, 2)
         corners = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
         boxes = corners.clip(0, sizes[images][:, [1, 0, 1, 0]])
-        notes = list(self.notes)
+        notes = list(dict.fromkeys(self.notes))
+        notes += [f"{what}: {len(at):,}, first {at[0]}." for what, at in self.remarks.items()]
         if len(cut := np.flatnonzero(np.abs(boxes - corners).max(axis=1) > _ROUNDING)):
             first = self.paths[images[cut[0]]]
             notes.append(f"Boxes clipped to their image: {len(cut):,}, first in {first}.")

@@ -5,58 +5,72 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 from edgedet.data.annotations import Annotations, broken, coordinate, flag, number, stated_size
 from edgedet.data.classes import class_name
-from edgedet.data.folders import UNNAMED, Sources, Tree, path_parts
+from edgedet.data.folders import UNNAMED, Tree, path_parts, read_start, shared_start
+from edgedet.data.layout import Part
+from edgedet.data.leftovers import OTHER_TASKS, describe
 from edgedet.errors import EdgedetError
 from edgedet.files import require_file
 
 # Opening every image of a larger split takes minutes on a cold disk. `Sample.read` checks those.
 MAX_CHECKED_IMAGES = 10_000
 
-_OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")
 _COCO_START = re.compile(rb'[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[', re.DOTALL)
+# A damaged file under one of the usual names must be reported, not passed over.
+_USUAL_NAME = re.compile(r"(instances_)?(train|val|valid|test)\d*|_annotations\.coco", re.I)
 
 
-def find_coco(tree: Tree, file: Path | None) -> Sources:
-    """Return the splits in `file`, or if that is None, in the tree."""
-    files = [file] if file else [f for d in tree.folders() for f in tree.files(d, ".json")]
-    groups = defaultdict(list)
-    for path in files:
-        if file or _is_coco(path):
-            groups[tree.split_of(path)].append(path)
-    return {name: partial(_read_one_of, tree, paths) for name, paths in groups.items()}
+def find_coco(tree: Tree, file: Path | None) -> list[Part]:
+    """Return `file`, or if that is None, the COCO files in the tree."""
+    if file:
+        files = [] if _is_foreign(file) else [file]
+    else:
+        files = [path for folder in tree.folders() for path in _coco_files(tree, folder)]
+        # Such as results/val.json, with scores in it.
+        sound = {tree.split_of(path) for path in files if _starts_as_coco(path)}
+        files = [p for p in files if tree.split_of(p) not in sound or _is_like_labels(p)]
+    return [Part(path, partial(_read, tree, path), partial(_size, path)) for path in files]
 
 
-def _is_coco(path: Path) -> bool:
-    if path.name.startswith(_OTHER_TASKS) or not path.is_file():
-        return False
-    # A damaged file under one of the usual names must be reported, not passed over.
-    usual = r"(instances_)?(train|val|valid|test)\d*|_annotations\.coco"
-    return bool(re.fullmatch(usual, path.stem)) or _starts_as_coco(path)
+def _coco_files(tree: Tree, folder: Path) -> list[Path]:
+    files = [
+        path
+        for path in tree.files(folder, ".json")
+        if not path.name.startswith(OTHER_TASKS)
+        and (_USUAL_NAME.fullmatch(path.stem) or _starts_as_coco(path))
+        and path.is_file()
+        and not _is_foreign(path)
+    ]
+    boxes = {tree.split_of(path) for path in files if path.name.startswith("instances_")}
+    return [p for p in files if p.name.startswith("instances_") or tree.split_of(p) not in boxes]
 
 
 def _starts_as_coco(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return bool(_COCO_START.match(stream.read(1 << 20).replace(b"\0", b"")))
+    return bool(_COCO_START.match(read_start(path, 1 << 20)))
 
 
-def _read_one_of(tree: Tree, paths: list[Path]) -> Annotations:
-    paths = [path for path in paths if path.name.startswith("instances_")] or paths
-    paths = list(filter(_starts_as_coco, paths)) or paths
-    if len(paths) > 1:
-        raise EdgedetError(
-            f"{paths[0]} and {paths[1]} are COCO files for the same split.\n"
-            "Give the file itself, or a folder with one file for each of train and val."
-        )
-    return _CocoFile(tree, paths[0]).read()
+def _is_like_labels(path: Path) -> bool:
+    return _starts_as_coco(path) or path.name.startswith(("instances_", "_annotations"))
+
+
+def _is_foreign(path: Path) -> bool:
+    kind = describe(str(path))
+    return bool(kind and kind[1]) and not _starts_as_coco(path)
+
+
+def _size(path: Path) -> int:
+    return path.read_bytes().count(b'"file_name"')
+
+
+def _read(tree: Tree, path: Path) -> Annotations:
+    return _CocoFile(tree, path).read()
 
 
 class _CocoFile:
@@ -80,6 +94,7 @@ class _CocoFile:
                 )
 
     def read(self) -> Annotations:
+        self.found.files.add(str(self.path))
         self._each("categories", self._category)
         self.folder, self.dropped_parts = self._image_folder()
         self._each("images", self._image)
@@ -138,7 +153,9 @@ class _CocoFile:
         box, area = _box(entry), max(number(entry.get("area") or 0, "area"), 0)
         crowd = flag(entry.get("iscrowd"), "iscrowd")
         ignore = flag(entry.get("ignore"), "ignore")
-        if (image := self.images[image_id]) is not None:
+        if box is None:
+            self.found.skipped["annotations with no box"].append(where)
+        elif (image := self.images[image_id]) is not None:
             name = self.names[category]
             self.found.add_box(image, name, box, where, area=area, crowd=crowd, ignore=ignore)
 
@@ -171,23 +188,49 @@ class _CocoFile:
                 if most == len(probes):
                     break
             if most:
+                self._refuse_rivals(best, folders, probes)
                 break
         return best
 
-    def _candidate_folders(self) -> tuple[list[str], list[str]]:
-        """Return the likely folders, best first, and then those of other splits.
+    def _refuse_rivals(
+        self, best: tuple[str, int], folders: list[str], probes: list[list[str]]
+    ) -> None:
+        """Splits often reuse file names, and a file that names no split could be of either."""
+        split = self.tree.split_of
+        chosen, dropped = Path(best[0]), best[1]
+        if not chosen.is_relative_to(self.tree.root) or split(chosen) in (
+            UNNAMED,
+            split(self.path),
+        ):
+            return
+        for folder in folders:
+            rival = split(Path(folder)) != split(chosen)
+            if rival and all(self._locate(folder, dropped, parts) for parts in probes):
+                raise EdgedetError(
+                    f"Both {chosen} and {folder} have the images that {self.path} names.\n"
+                    "Name the file after its split, as in val.json, or put it beside its images."
+                )
 
-        Splits often reuse file names, so the others count only if this one has no images.
-        """
-        tree, split = self.tree, self.tree.split_of(self.path)
-        near = dict.fromkeys([*tree.folders(self.path.parent), *tree.folders()])
-        ranked = sorted(near, key=lambda f: "image" not in f.name.lower())  # Before "masks".
-        own = [f for f in ranked if tree.split_of(f) == split != UNNAMED]
-        own.sort(key=lambda folder: not folder.is_relative_to(self.path.parent))
-        shared = [f for f in ranked if tree.split_of(f) == UNNAMED]
+    def _candidate_folders(self) -> list[list[str]]:
+        """Return groups of folders to search in turn: the nearest first, other splits' last."""
+        tree, home, split = self.tree, self.path.parent, self.tree.split_of(self.path)
+
+        def distance(folder: Path) -> int:
+            return len(home.parts) - shared_start([home.parts, folder.parts])
+
+        def rank(folder: Path) -> tuple[bool, ...]:
+            name = folder.name.lower()
+            namesake = bool(re.search(rf"(^|_){re.escape(name)}($|_)", self.path.stem.lower()))
+            return tree.split_of(folder) != split, "image" not in name, not namesake  # Not "masks".
+
+        ranked = sorted(tree.folders(), key=lambda folder: (distance(folder), rank(folder)))
+        likely = [folder for folder in ranked if tree.split_of(folder) in (split, UNNAMED)]
         beside = [tree.root.parent / name for name in ("", f"images/{split}", split, "images")]
-        others = [] if any(map(tree.images, own)) else ranked
-        return [*map(str, own + shared + beside), tree.root.anchor], list(map(str, others))
+        groups = [list(group) for _, group in groupby(likely, key=distance)]
+        groups.append([*beside, Path(tree.root.anchor)])
+        if not any(tree.has_images(f) and tree.split_of(f) == split != UNNAMED for f in likely):
+            groups.append(ranked)
+        return [list(map(str, group)) for group in groups]
 
 
 def _id(value: object) -> int | str:
@@ -206,9 +249,11 @@ def _file_parts(image: dict[str, Any]) -> list[str]:
     return path_parts(name) if isinstance(name, str) else []
 
 
-def _box(entry: dict[str, Any]) -> list[float]:
+def _box(entry: dict[str, Any]) -> list[float] | None:
     box, outline = entry.get("bbox"), entry.get("segmentation")
-    if not box and outline and isinstance(outline, list):
+    if not box and not outline:
+        return None
+    if not box and isinstance(outline, list):
         polygons = outline if all(isinstance(part, list) for part in outline) else [outline]
         points = [coordinate(value, "a polygon's point") for part in polygons for value in part]
         if len(points) >= 4 and len(points) % 2 == 0:

@@ -12,6 +12,8 @@ import numpy as np
 from edgedet.errors import EdgedetError
 from edgedet.media.images import read_image
 
+_SIZE_ROUNDING = 1  # Pixels by which labelling tools may misstate an image's size.
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -102,11 +104,12 @@ class Dataset:
     val: Split
     format: str  # "COCO", "VOC" or "YOLO".
     notes: tuple[str, ...] = ()
+    test_images: int = 0  # How many are kept for the test split.
 
 
 def require_size(path: object, found: Sequence[int], annotated: Sequence[int]) -> None:
     """Refuse an image whose upright (height, width) is not the one its boxes were drawn on."""
-    if tuple(found) == tuple(annotated):
+    if max(abs(found[0] - annotated[0]), abs(found[1] - annotated[1])) <= _SIZE_ROUNDING:
         return
     advice = (
         "If the boxes were drawn before its EXIF rotation, remove the orientation tag."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,23 +13,27 @@ import numpy as np
 from edgedet.data.annotations import Annotations
 from edgedet.data.classes import match_classes
 from edgedet.data.coco import find_coco
+from edgedet.data.copies import copies
 from edgedet.data.dataset import Dataset, Split
-from edgedet.data.folders import UNNAMED, Sources, Tree, split_name
+from edgedet.data.folders import UNNAMED, Tree, split_name
 from edgedet.data.holdout import HOLDOUT, hold_out
+from edgedet.data.layout import Part, with_splits
+from edgedet.data.leftovers import describe, few_files, leftover_notes, unused_files
 from edgedet.data.voc import find_voc
 from edgedet.data.yolo import find_yolo
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.media.addresses import redact
 
 _FINDERS = {"COCO": find_coco, "VOC": find_voc, "YOLO": find_yolo}
 _SUFFIXES = {".json": "COCO", ".yaml": "YOLO", ".yml": "YOLO"}
-_TRAINING = ("train", "trainval", UNNAMED)  # In order of preference.
+_TRAINING = ("train", "trainval", UNNAMED)
 
 
 def is_dataset(path: PathLike) -> bool:
     """Return whether `path` has annotations, sound or not, rather than being images or a video."""
     try:
-        return os.path.exists(path) and bool(_recognise(path)[1])
+        return os.path.exists(path) and bool(_recognise(path)[2])
     except EdgedetError:
         return True
 
@@ -42,18 +46,20 @@ def load_dataset(
     Args:
         classes: The names to train on, in label order. By default, those of the data.
         seed: Chooses the validation images when the data has none.
+        holdout: The version of the rule that chooses them. A stored model needs its own.
     """
     with _reading(path):
-        kind, sources = _sources(path)
-        if not _training_name(sources):
+        data = _Data(path)
+        if "train" not in data.parts:
             raise EdgedetError(
-                f"{path} has no training split, only {' and '.join(sources)}. Add one called train."
+                f"{path} has no training split, only {' and '.join(data.parts)}. "
+                "Add one called train."
             )
-        train, val = _train_and_val(path, sources, _given_val(sources), classes, seed, holdout)
+        train, val = data.train_and_val(classes, seed, holdout)
     if train.ignore.all():
-        raise EdgedetError(f"The training images of {path} have no boxes. Check the labels.")
+        raise EdgedetError(f"The training images of {path} have {_why_no_boxes(train)}")
     notes = tuple(dict.fromkeys(train.notes + val.notes))
-    return Dataset(train.classes, train, val, kind, notes)
+    return Dataset(train.classes, train, val, data.format, notes, len(data.test_images()))
 
 
 def load_split(
@@ -71,27 +77,154 @@ def load_split(
             training holds out, or the test split if there is no other. "all" gives the whole of
             the training split, or of whichever there is.
         classes: A model's names. Labels index them, whatever order the data has.
+        seed, holdout: As in `load_dataset`.
     """
     with _reading(path):
-        _, sources = _sources(path)
-        name = UNNAMED if which == UNNAMED else split_name(which)
-        training = _training_name(sources)
+        data = _Data(path)
+        name = split_name(which)
         if name not in ("train", "val", "test") and which != UNNAMED:
             raise EdgedetError(f"There is no split {which!r}. Choose train, val, test or all.")
-        if training and name == "train":
-            return _train_and_val(path, sources, _given_val(sources), classes, seed, holdout)[0]
-        if name == "val":
-            if val := _given_val(sources):
-                return _splits(path, {name: val}, classes)[0]
-            if training:
-                return _train_and_val(path, sources, None, classes, seed, holdout)[1]
-        if name in (UNNAMED, "val"):
-            name = training or ("val" if "val" in sources else "test")
-        elif name == "test" and list(sources) == [UNNAMED]:
-            name = UNNAMED
-        if name not in sources:
-            raise EdgedetError(f"{path} has no {which} split. It has: {', '.join(sources)}.")
-        return _splits(path, {name: sources[name]()}, classes)[0]
+        if "train" in data.parts and (name == "train" or (name == "val" and data.holds_out())):
+            train, val = data.train_and_val(classes, seed, holdout)
+            return train if name == "train" else val
+        if name == UNNAMED or (name == "val" and name not in data.parts):
+            name = next(split for split in ("train", "val", "test") if split in data.parts)
+        if name not in data.parts:
+            raise EdgedetError(
+                f"{path} has no {which} split.\nChoose val for the images that training does not "
+                "see, or all if the model was trained on other data."
+            )
+        return data.splits([name], classes)[0]
+
+
+class _Data:
+    """A dataset's parts by split. Each split is read once, when it is needed."""
+
+    def __init__(self, path: PathLike) -> None:
+        if not os.path.exists(path):
+            raise EdgedetError(
+                f"The dataset {redact(os.fspath(path))} does not exist. Check the path."
+            )
+        self.path = path
+        self.format, self.tree, parts = _recognise(path)
+        if not parts:
+            raise EdgedetError(_what_it_is_instead(path, self.tree))
+        if any(part.split == "train" for part in parts):
+            parts = [part for part in parts if part.split != "trainval"]
+        self.parts: dict[str, list[Part]] = {}
+        for part in parts:
+            name = "train" if part.split in _TRAINING else str(part.split)
+            self.parts.setdefault(name, []).append(part)
+        self._found: dict[str, Annotations] = {}
+
+    def has_val(self) -> bool:
+        """Return whether the data has its own validation split, and not an empty one."""
+        return "val" in self.parts and bool(self._read("val").paths or self._read("val").skipped)
+
+    def holds_out(self) -> bool:
+        """Return whether training makes its own validation split, without reading a large one."""
+        if not self.has_val():
+            return True
+        with suppress(EdgedetError):  # Scoring needs no sound training split.
+            train, val = (sum(part.size() for part in self.parts[s]) for s in ("train", "val"))
+            if train <= val and (paths := self._read("train").paths):
+                return bool(copies(paths, self._read("val").paths).all())
+        return False
+
+    def test_images(self) -> list[str]:
+        """Return the test split's images. A fault in that split does not stop training."""
+        if "test" not in self.parts:
+            return []
+        try:
+            return self._read("test").paths
+        except EdgedetError as error:
+            found = self._found["test"] = Annotations()
+            found.notes.append(f"The test split cannot be used. {str(error).splitlines()[0]}")
+            return []
+
+    def train_and_val(
+        self, classes: Sequence[str] | None, seed: int, holdout: int
+    ) -> tuple[Split, Split]:
+        pool = self._read("train")
+        if "test" in self.parts and not self.test_images():
+            pool.notes += self._read("test").notes
+        if self.has_val():
+            shared = copies(pool.paths, self._read("val").paths)
+            if not shared.size or not shared.all():
+                train, val = self.splits(["train", "val"], classes)
+                if shared.any():
+                    files = few_files([pool.paths[row] for row in np.flatnonzero(shared)])
+                    note = f"Left out of training, because validation has the same images: {files}."
+                    train = train.subset(np.flatnonzero(~shared))
+                    train = replace(train, notes=(*train.notes, note))
+                return train, val
+            pool.notes.append("The val split has every training image, so it is not used.")
+        return hold_out(self.splits(["train"], classes)[0], pool.labelled(), seed, holdout)
+
+    def splits(self, names: list[str], classes: Sequence[str] | None) -> list[Split]:
+        """Return the named splits with one list of classes. The first reports unused files."""
+        found = [self._read(name) for name in names]
+        for name, part in zip(names, found, strict=True):
+            _check(part, f"The {name} split of {self.path}")
+        for part in found[1:]:
+            part.adopt_names(list(found[0].categories))
+        declared = dict.fromkeys(name for part in found for name in part.categories)
+        if isinstance(classes, str):
+            classes = [classes]
+        wanted = tuple(declared if classes is None else classes)
+        used = {name for part in found for name in part.box_classes}
+        labels = match_classes(wanted, declared, used, self.path)
+        first, *others = (part.to_split(wanted, labels) for part in found)
+        return [replace(first, notes=(*first.notes, *self._leftovers(names[0]))), *others]
+
+    def _read(self, split: str) -> Annotations:
+        if split not in self._found:
+            parts = self.parts[split]
+            named = [part for part in parts if part.split != UNNAMED]
+            extra = [part for part in parts if part.split == UNNAMED]
+            found = self._join(named)
+            if extra:
+                # They may be the originals that the splits were copied from.
+                more = self._join(extra)
+                more.drop(
+                    copies(more.paths, found.paths + self.test_images()),
+                    "images that the train or test split has too",
+                )
+                if more.paths:
+                    more.notes += _taken_for_training(self.tree, extra, self.parts)
+                found.extend(more, same_names=self.format == "VOC")
+            found.finish(sort_classes=self.format == "VOC")
+            self._found[split] = found
+        return self._found[split]
+
+    def _join(self, parts: list[Part]) -> Annotations:
+        joined, owners = Annotations(), dict[str, Path]()
+        for part in parts:
+            found = part.read()
+            again = [path in owners for path in found.paths]
+            if any(again) and self.format == "COCO":
+                raise EdgedetError(
+                    f"{owners[found.paths[again.index(True)]]} and {part.place} label the same "
+                    "images.\nGive the file itself, or keep one of them in the folder."
+                )
+            found.drop(np.array(again, bool), "images that are given twice")
+            owners |= dict.fromkeys(found.paths, part.place)
+            if joined.files:
+                joined.extend(found, same_names=self.format == "VOC")
+            else:
+                joined = found
+        return joined
+
+    def _leftovers(self, split: str) -> list[str]:
+        if self.format == "COCO" and not os.path.isdir(self.path):
+            return []  # The file was named, not the folder around it.
+        folders = self.tree.folders()
+        if self.parts.keys() - self._found.keys():  # Files elsewhere may be theirs.
+            folders = [folder for folder in folders if self.tree.split_of(folder) == split]
+        seen = (path for found in self._found.values() for path in found.files)
+        reason = f"which are no part of this {self.format} dataset's splits"
+        notes = leftover_notes(unused_files(self.tree, folders, seen), reason)
+        return notes + [f"Not used: {folder}, which cannot be read." for folder in self.tree.closed]
 
 
 @contextmanager
@@ -103,77 +236,44 @@ def _reading(path: PathLike) -> Iterator[None]:
         raise EdgedetError(f"Cannot read {file} ({problem.strerror}). Check that file.") from None
 
 
-def _recognise(path: PathLike) -> tuple[str, Sources]:
+def _recognise(path: PathLike) -> tuple[str, Tree, list[Part]]:
+    """Return the format, the folder and the dataset's parts, of which there may be none."""
     given = Path(os.path.abspath(path))
     if not given.is_dir():
-        if not (kind := _SUFFIXES.get(given.suffix.lower())):
-            return "", {}
-        root = given.parent
-        if kind == "COCO" and root.name.lower().startswith("ann"):
-            root = root.parent
-        return kind, _FINDERS[kind](Tree(root), given)
-    tree, best = Tree(given), ("", Sources())
-    for kind, find in _FINDERS.items():  # A folder may hold two formats, one of them in part.
-        sources = find(tree, None)
-        if _training_name(sources):
-            return kind, sources
-        if sources and not best[1]:
-            best = kind, sources
-    return best
+        kind = _SUFFIXES.get(given.suffix.lower(), "")
+        in_annotations = kind == "COCO" and given.parent.name.lower().startswith("ann")
+        tree = Tree(given.parent.parent if in_annotations else given.parent)
+        return kind, tree, with_splits(tree, _FINDERS[kind](tree, given)) if kind else []
+    tree = Tree(given)
+    formats = {kind: parts for kind, find in _FINDERS.items() if (parts := find(tree, None))}
+    kind = next(iter(formats), "")
+    if len(formats) > 1:  # The one whose splits the user states, or else the one that labels most.
+        sizes = {kind: sum(part.size() for part in parts) for kind, parts in formats.items()}
+        stated = [k for k, parts in formats.items() if sizes[k] and any(p.split for p in parts)]
+        kind = max(stated or formats, key=sizes.__getitem__)
+    return kind, tree, with_splits(tree, formats.get(kind, []))
 
 
-def _sources(path: PathLike) -> tuple[str, Sources]:
-    if not os.path.exists(path):
-        raise EdgedetError(f"The dataset {path} does not exist. Check the path.")
-    kind, sources = _recognise(path)
-    if not sources:
-        raise EdgedetError(
-            f"Found no COCO, VOC or YOLO annotations in {path}.\n"
-            "Give the unpacked folder with the images and labels, a COCO .json or a data.yaml."
-        )
-    return kind, sources
+def _what_it_is_instead(path: PathLike, tree: Tree) -> str:
+    files = unused_files(tree, tree.folders(), ()) if os.path.isdir(path) else [os.fspath(path)]
+    kinds = {found: file for file in reversed(files) if (found := describe(file))}
+    for (what, step), file in sorted(kinds.items(), key=lambda item: "archive" in item[0][0]):
+        if step:
+            return f"{file} is {what}, which edgedet does not read.\n{step}"
+    present = "".join(f" There are {what}, such as {file}." for (what, _), file in kinds.items())
+    return (
+        f"Found no COCO, VOC or YOLO dataset in {path}.{present}\n"
+        "Give the folder that holds both images and labels, a COCO .json or a data.yaml."
+    )
 
 
-def _training_name(sources: Sources) -> str | None:
-    return next((name for name in _TRAINING if name in sources), None)
-
-
-def _given_val(sources: Sources) -> Annotations | None:
-    """Return the data's own validation split, unless it has none or an empty one."""
-    found = sources["val"]() if "val" in sources else None
-    return found if found and (found.paths or found.skipped) else None
-
-
-def _train_and_val(
-    path: PathLike,
-    sources: Sources,
-    val: Annotations | None,
-    classes: Sequence[str] | None,
-    seed: int,
-    holdout: int,
-) -> tuple[Split, Split]:
-    pool = sources[str(_training_name(sources))]()
-    train, *others = _splits(path, {"train": pool} | ({"val": val} if val else {}), classes)
-    if not others or (shared := np.isin(train.paths, others[0].paths)).all():
-        return hold_out(train, pool.labelled(), seed, holdout)
-    if shared.any():
-        note = f"Images left out of training because validation has them too: {shared.sum():,}."
-        train = replace(train.subset(np.flatnonzero(~shared)), notes=(*train.notes, note))
-    return train, others[0]
-
-
-def _splits(
-    path: PathLike, found: dict[str, Annotations], classes: Sequence[str] | None
-) -> list[Split]:
-    for name, part in found.items():
-        _check(part, f"The {name} split of {path}")
-    declared = dict.fromkeys(name for part in found.values() for name in part.categories)
-    if isinstance(classes, str):
-        classes = [classes]
-    names = tuple(declared if classes is None else classes)
-    used = {name for part in found.values() for name in part.box_classes}
-    labels = match_classes(names, declared, used, path)
-    return [part.to_split(names, labels) for part in found.values()]
+def _taken_for_training(tree: Tree, extra: list[Part], splits: dict[str, list[Part]]) -> list[str]:
+    """Say that parts which name no split are trained on, wherever that could be a surprise."""
+    if len(splits) == 1 or len(extra) == len(splits["train"]):
+        extra = [part for part in extra if tree.split_of(part.place) in ("val", "test")]
+    places = ", ".join(str(part.place) for part in extra[:5])
+    more = f" and {len(extra) - 5:,} more" if len(extra) > 5 else ""
+    return [f"Taken as training data, not as a split: {places}{more}."] if extra else []
 
 
 def _check(found: Annotations, what: str) -> None:
@@ -184,3 +284,17 @@ def _check(found: Annotations, what: str) -> None:
         )
     if found.in_fractions():
         raise EdgedetError(f"{what} has boxes in fractions of the image. Give them in pixels.")
+
+
+def _why_no_boxes(train: Split) -> str:
+    if len(train.ignore):
+        return (
+            "no boxes to learn from: every box is marked iscrowd, ignore or difficult.\n"
+            "Clear that mark on single objects."
+        )
+    why = [
+        f" It has {reason}, such as {where[0]}."
+        for reason, where in train.skipped.items()
+        if not reason.startswith("images")
+    ]
+    return f"no boxes.{''.join(why[:1])} Check the labels."

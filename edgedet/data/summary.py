@@ -32,6 +32,8 @@ def summary_table(dataset: Dataset) -> Group:
     table.add_row("no objects", empty[0], "", empty[1])
 
     lines = list(dataset.notes)
+    if dataset.test_images:
+        lines.append(f"test: Images kept for `eval --split test`: {dataset.test_images:,}.")
     for name, split in splits.items():
         lines += [f"{name}: {line}" for line in _skipped(split)]
         if marked := np.count_nonzero(split.ignore):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,92 +13,104 @@ from edgedet.data.annotations import Annotations, broken, coordinate, flag, stat
 from edgedet.data.classes import class_name
 from edgedet.data.folders import (
     UNNAMED,
-    Sources,
     Tree,
+    fold,
     is_image,
     path_parts,
     read_lines,
+    read_start,
     split_name,
 )
+from edgedet.data.layout import Part
 from edgedet.errors import EdgedetError
 
-_XML_FOLDERS = ("annotations", "annotation", "annots", "xmls", "xml", "labels")
-_IMAGE_FOLDERS = ("JPEGImages", "images", "Images", "PNGImages", "imgs", "img", "image")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_LIST = re.compile(r"trainval|train|val|valid|validation|test", re.I)
 
 
-def find_voc(tree: Tree, file: Path | None) -> Sources:
-    """Return the splits in the tree: by the lists in `ImageSets`, or else by folder."""
-    listed: dict[str, list[Path]] = defaultdict(list)
-    by_folder: dict[str, list[Path]] = defaultdict(list)
+def find_voc(tree: Tree, file: Path | None) -> list[Part]:
+    """Return the splits that lists such as those in `ImageSets` state, or else the folders."""
+    parts = []
+    listed: dict[tuple[Path, ...], list[Path]] = defaultdict(list)  # Lists: the files they are of.
+    lists_in = cache(partial(_lists, tree))
     for folder in tree.folders():
         files = tree.files(folder, ".xml")
-        if not any(map(_is_voc, files[:5])):
+        if not any(re.search(rb"<annotation[\s>]", read_start(path, 4096)) for path in files):
             continue
-        by_folder[tree.split_of(folder)] += files
-        for name, stems in _image_sets(tree, folder).items():
-            listed[name] += [folder / f"{stem}.xml" for stem in stems]
-    if listed and not {"train", "trainval"} & set(listed):
-        listed[UNNAMED] = [path for files in by_folder.values() for path in files]
-    return {
-        name: partial(_read, tree, files, whole_folders=not listed)
-        for name, files in (listed or by_folder).items()
-    }
-
-
-def _is_voc(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        return bool(re.search(rb"<annotation[\s>]", stream.read(4096).replace(b"\0", b"")))
-
-
-def _image_sets(tree: Tree, folder: Path) -> dict[str, list[str]]:
-    sets = tree.child(folder.parent, "imagesets")
-    place = (tree.child(sets, "main") or sets) if sets else folder.parent
-    return {
-        split_name(path.stem): [_stem(tree, folder, line) for line in read_lines(path)]
-        for path in tree.files(place, ".txt")
-        if re.fullmatch(r"trainval|train|val|valid|validation|test", path.stem.lower())
-    }
-
-
-def _stem(tree: Tree, folder: Path, line: str) -> str:
-    """Return the annotation's name in a line of a list, which may hold the image's whole path."""
-    if tree.find(folder, f"{line}.xml"):
-        return line
-    name = (path_parts(line) or [line])[-1]
-    return os.path.splitext(name)[0] if is_image(name) or name.endswith(".xml") else name
-
-
-def _read(tree: Tree, files: list[Path], *, whole_folders: bool) -> Annotations:
-    found = Annotations()
-    places = {folder: _image_folders(tree, folder) for folder in {f.parent for f in files}}
-    for file in dict.fromkeys(files):
-        if path := tree.find(file.parent, file.name):
-            _read_file(tree, Path(path), places[file.parent], found)
+        homes = [f for f in (folder, *folder.parents) if f.is_relative_to(tree.root)]
+        homes += [folder.parent] if folder == tree.root else []
+        if lists := next(filter(None, map(lists_in, homes)), None):
+            listed[lists] += files
         else:
-            found.skipped["images with no XML file"].append(str(file))
-    if whole_folders:
-        seen = {*found.paths, *found.skipped.get("images that cannot be read", ())}
-        for folder in sorted({os.path.dirname(path) for path in found.paths}):
-            for path in map(str, tree.images(Path(folder))):
-                if path not in seen:
-                    found.skipped["images with no XML file"].append(path)
-    found.categories = dict.fromkeys(sorted(found.categories))
+            parts.append(Part(folder, partial(_read, tree, files, None), files.__len__))
+    for lists, files in listed.items():
+        named: set[Path] = set()
+        for path in lists:
+            entries, missing = _entries(path, files)
+            named.update(entries)
+            read = partial(_read, tree, entries, missing)
+            parts.append(Part(path, read, entries.__len__, split_name(path.stem)))
+        if not any(path.stem.lower().startswith("train") for path in lists):
+            rest = [path for path in files if path not in named]
+            parts.append(
+                Part(files[0].parent, partial(_read, tree, rest, []), rest.__len__, UNNAMED)
+            )
+    return parts
+
+
+def _lists(tree: Tree, folder: Path) -> tuple[Path, ...]:
+    sets = tree.child(folder, "imagesets")
+    place = (tree.child(sets, "main") or sets) if sets else folder
+    return tuple(path for path in tree.files(place, ".txt") if _LIST.fullmatch(path.stem))
+
+
+def _entries(listing: Path, files: list[Path]) -> tuple[list[Path], list[str]]:
+    """Return the XML files that a list names, and the lines that name none.
+
+    A line holds the end of a file's path, or its image's whole path on another computer.
+    """
+    by_stem = defaultdict(list)
+    for path in files:
+        by_stem[fold(path.stem)].append(path)
+    folders = {fold(folder.name) for folder in {path.parent for path in files}}
+    entries, missing = [], []
+    for line in read_lines(listing):
+        *above, name = map(fold, path_parts(line) or [line])
+        stem = os.path.splitext(name)[0] if is_image(name) or name.endswith(".xml") else name
+        found = by_stem.get(name) or by_stem.get(stem, [])
+        for depth, folder in enumerate(reversed(above), 2):
+            alike = [p for p in found if fold("".join(p.parts[-depth:][:1])) == folder]
+            if not alike and (depth > 2 or folder not in folders):
+                break
+            found = alike
+        if len(found) > 1:
+            own = [p for p in found if split_name(*p.parts[-3:-1]) == split_name(listing.stem)]
+            found = [p for p in own or found if p.stem in line] or own or found
+        if len(found) > 1:
+            raise EdgedetError(
+                f"{line!r:.100} in {listing} could be {found[0]} or {found[1]}.\n"
+                "Put its folder before it, as in cam1/0001."
+            )
+        entries += found
+        if not found:
+            missing.append(f"{line} in {listing}")
+    return list(dict.fromkeys(entries)), missing
+
+
+def _read(tree: Tree, files: list[Path], missing: list[str] | None) -> Annotations:
+    """Read a list's `files`, or a whole folder's if `missing` is None."""
+    found = Annotations()
+    places = {folder: tree.image_folders(folder) for folder in {path.parent for path in files}}
+    for path in files:
+        found.files.add(str(path))
+        _read_file(tree, path, places[path.parent], found)
+    if missing is None:
+        folders = sorted({os.path.dirname(path) for path in found.paths})
+        missing = [path for f in folders for path in tree.images(f) if path not in found.files]
+        found.files.update(missing)
+    if missing:
+        found.skipped["images with no XML file"] += missing
     return found
-
-
-def _image_folders(tree: Tree, folder: Path) -> list[Path]:
-    """Return where the images of the XML files in `folder` may be, the likeliest first."""
-    places, parts = [folder], folder.parts
-    for at in reversed(range(len(parts))[-3:]):
-        if parts[at].lower() in _XML_FOLDERS:
-            places += [Path(*parts[:at], name, *parts[at + 1 :]) for name in (*_IMAGE_FOLDERS, "")]
-    places += [base / name for base in (folder, folder.parent) for name in _IMAGE_FOLDERS]
-    siblings = tree.children(folder.parent) if folder != tree.root else []
-    split = tree.split_of(folder)
-    return places + [f for f in siblings if tree.split_of(f) == split and not tree.files(f, ".xml")]
 
 
 def _read_file(tree: Tree, path: Path, folders: list[Path], found: Annotations) -> None:
@@ -111,13 +123,20 @@ def _read_file(tree: Tree, path: Path, folders: list[Path], found: Annotations) 
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()  # Without its namespace.
     if root.tag != "annotation":
-        raise EdgedetError(f"{path} is not a VOC annotation. Move it out of the dataset.")
+        found.skipped["XML files that are not VOC annotations"].append(str(path))
+        return
     # <filename> goes stale when files are renamed, so the XML file's own name comes first.
     stated = (path_parts(_text(root, "filename")) or [path.stem])[-1]
-    stems = (path.stem, os.path.splitext(path.stem)[0], os.path.splitext(stated)[0], stated)
+    stems = [path.stem, os.path.splitext(path.stem)[0] if is_image(path.stem) else path.stem]
+    others = (os.path.splitext(stated)[0], stated)
+    if not any(tree.find(path.parent, f"{stem}.xml") for stem in others):  # Or it has its own.
+        stems += others
     file = next(filter(None, (tree.find_image(folders, stem) for stem in stems)), None)
     if file is None:
         found.skipped["images that are missing"].append(f"that of {path}")
+        return
+    if file in found.files:
+        found.skipped["XML files of an image that has another"].append(str(path))
         return
     if os.path.splitext(stated)[0] == path.stem:  # It tells a.jpg from a.png.
         file = tree.find(os.path.dirname(file), stated) or file
@@ -130,6 +149,9 @@ def _read_file(tree: Tree, path: Path, folders: list[Path], found: Annotations) 
             return
         for count, item in enumerate(root.iter("object"), 1):
             where = f"{path}, object {count}"
+            if not any(len(child) or child.tag in ("bndbox", *_CORNERS) for child in item):
+                found.skipped["objects with no box"].append(where)
+                continue
             name = class_name(_text(item, "name"))
             x1, y1, x2, y2 = _corners(item)
             box = (x1 - origin, y1 - origin, x2 - x1, y2 - y1)

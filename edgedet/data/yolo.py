@@ -3,151 +3,164 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import NoReturn
 
 from edgedet.data.annotations import Annotations
-from edgedet.data.folders import (
-    Sources,
-    Tree,
-    is_image,
-    path_parts,
-    read_lines,
-    split_name,
-)
+from edgedet.data.folders import Tree, fold, is_image, read_start, split_name
+from edgedet.data.layout import Part, with_splits
 from edgedet.data.yolo_labels import read_labels
-from edgedet.data.yolo_settings import Settings, find_settings, is_name_list
+from edgedet.data.yolo_paths import listed_images, stated_places
+from edgedet.data.yolo_settings import Descriptions, Settings, is_name_list
 from edgedet.errors import EdgedetError
 
-_LISTS = ("train.txt", "val.txt", "valid.txt", "test.txt")
+_LISTS = ("train.txt", "val.txt", "valid.txt", "validation.txt", "test.txt")
 
 
-def find_yolo(tree: Tree, file: Path | None) -> Sources:
-    """Return the splits that the settings name, and others by lists of images or by folder."""
-    labelled: dict[str, list[Path]] = defaultdict(list)
-    for folder in tree.folders():
-        if any(_label_file(tree, image) for image in tree.images(folder)):
-            labelled[tree.split_of(folder)].append(folder)
+def find_yolo(tree: Tree, file: Path | None) -> list[Part]:
+    """Return the splits that settings or lists state, and the labelled folders that add to them."""
+    reader = _Reader(tree, file)
+    labelled = [folder for folder in tree.folders() if reader.label_count(folder)]
     if not labelled and not file and not tree.files(tree.root, "data.yaml"):
-        return {}
-    settings = find_settings(tree, file)
-    places = dict(labelled)
-    for name in filter(tree.names(tree.root).__contains__, _LISTS):
-        if any(map(is_image, read_lines(tree.root / name)[:1])):
-            places[split_name(name)] = [tree.root / name]
-    lost: dict[str, str] = {}
-    if settings.file and settings.file.is_relative_to(tree.root) and settings.splits:
-        places, lost = _named_places(settings, settings.file, places)
-    if places.get("val") == places.get("train"):  # As in sample datasets.
-        places.pop("val", None)
-    # Exports name splits that they leave out, so only a lost training split is an error.
-    notes = [lost["val"]] if "val" in lost else []
-    sources: Sources = {k: partial(_read, tree, settings, v, notes) for k, v in places.items()}
-    if "train" in lost:
-        sources["train"] = partial(_refuse, lost["train"])
-    return sources
+        return []
+    reader.labelled = labelled
+    inferred = [reader.part(folder, None) for folder in labelled]
+    stated, homes = [], []
+    for settings in reader.descriptions.with_splits():
+        homes.append(settings.file.parent)
+        for split in settings.splits:
+            try:
+                places = stated_places(tree, settings, split)
+                stated += [reader.part(place, split, settings, places) for place in places]
+            except EdgedetError as error:  # It stops only a command that needs this split.
+                stated.append(Part(settings.file, partial(_raise, error), reader.size, split))
+    for path in _lists(tree):
+        if all(part.split != split_name(path.stem) for part in stated):
+            stated.append(reader.part(path, split_name(path.stem)))
+    if not stated:
+        return inferred
+
+    splits = {part.split for part in stated}
+    places = [part.place for part in stated]
+    for part in with_splits(tree, inferred):
+        if any(map(part.place.is_relative_to, places)):
+            continue
+        # A folder adds a split that is not stated, or is another export, with its own names.
+        own = reader.descriptions.above(part.place)
+        other = homes and own and not any(map(part.place.is_relative_to, homes))
+        if other or (part.split if part.split in ("val", "test") else "train") not in splits:
+            stated.append(part)
+    return stated
 
 
-def _named_places(
-    settings: Settings, file: Path, guessed: dict[str, list[Path]]
-) -> tuple[dict[str, list[Path]], dict[str, str]]:
-    """Return each split's folders or lists, and a message for each split that is not found."""
-    bases = [file.parent]
-    if settings.base:
-        bases.insert(0, _resolve(settings.base, [file.parent, file.parent.parent]) or file.parent)
-    places, lost = dict(guessed), {}
-    for name, entries in settings.splits.items():
-        found = [_resolve(entry, bases) for entry in entries]
-        if all(found):
-            places[name] = list(filter(None, found))
-        elif any(found) or name not in guessed:
-            lost[name] = (
-                f"{file} has {name}: {entries[found.index(None)]!r:.200}, which is missing."
+def _raise(error: EdgedetError) -> Annotations:
+    raise error
+
+
+def _lists(tree: Tree) -> list[Path]:
+    """Return Darknet's lists of images, from the nearest folder that has any."""
+    for folder in tree.folders():
+        files = [folder / name for name in tree.names(folder) if name.lower() in _LISTS]
+        starts = {path: read_start(path, 4096).decode(errors="replace").split() for path in files}
+        if lists := [path for path, words in starts.items() if any(map(is_image, words))]:
+            return lists
+    return []
+
+
+class _Reader:
+    def __init__(self, tree: Tree, file: Path | None) -> None:
+        self.tree, self.descriptions = tree, Descriptions(tree, file)
+        self.labelled: list[Path] = []
+        self.labels_of = cache(self._labels_of)
+
+    def part(
+        self,
+        place: Path,
+        split: str | None,
+        settings: Settings | None = None,
+        together: Sequence[Path] = (),
+    ) -> Part:
+        """Return a folder, list or image as a part. `together` holds all places of its split."""
+        stated = split is not None
+        read = partial(self._read, place, settings, together, stated)
+        return Part(place, read, partial(self._size, place, stated), split)
+
+    def size(self) -> int:
+        return sum(map(self.label_count, self.labelled))
+
+    def _size(self, place: Path, below: bool) -> int:
+        images = map(os.path.split, self._images(place, below, Annotations()))
+        return sum(name in self.labels_of(folder) for folder, name in images)
+
+    def _images(self, place: Path, below: bool, found: Annotations) -> list[str]:
+        """Return a list's images, or those in a folder and, if it was stated, `below` it."""
+        if not place.is_dir():
+            return [str(place)] if is_image(place.name) else listed_images(self.tree, place, found)
+        folders = self.tree.folders(place) if below else [place]
+        return [path for folder in folders for path in self.tree.images(folder)]
+
+    def label_count(self, folder: Path) -> int:
+        return len(self.labels_of(str(folder)))
+
+    def _labels_of(self, folder: str) -> dict[str, str]:
+        """Map the name of each image in `folder` to its label file, if it has one."""
+        tree, files = self.tree, dict[str, str]()
+        images = [name for name in tree.names(Path(folder)) if is_image(name)]
+        for place in reversed(tree.label_folders(Path(folder)) if images else []):
+            for name in filter(_is_label_file, tree.names(place)):
+                files[name[:-4]] = os.path.join(place, name)
+        if not files:
+            return {}
+        files = {fold(stem): file for stem, file in files.items()} | files
+        found = {}
+        for name in images:
+            stem = os.path.splitext(name)[0]
+            if file := files.get(stem) or files.get(fold(stem)) or files.get(fold(name)):
+                found[name] = file
+        return found
+
+    def _read(
+        self, place: Path, stated: Settings | None, together: Sequence[Path], below: bool
+    ) -> Annotations:
+        found = Annotations()
+        images = self._images(place, below, found)
+        settings: dict[str, Settings] = {}  # By the folder of the labels.
+        for image in dict.fromkeys(images):
+            folder, name = os.path.split(image)
+            index = found.add_image(image)
+            if not (file := self.labels_of(folder).get(name)):
+                found.remarks["Images with no label file, and so no objects"].append(image)
+                continue
+            found.files.add(file)
+            if (labels := os.path.dirname(file)) not in settings:
+                settings[labels] = self.descriptions.for_labels(Path(labels), stated, self.labelled)
+                for label, name in (settings[labels].names or {}).items():
+                    found.categories.setdefault(name, label)
+            if index is not None:
+                names, keypoints = settings[labels].names, settings[labels].keypoints
+                read_labels(file, index, names, found, keypoints=keypoints)
+        if images and not settings and not any(self._size(other, below) for other in together):
+            raise EdgedetError(
+                f"No image in {place} has a label file.\n"
+                "The labels of images/a.jpg belong in labels/a.txt or images/a.txt."
             )
-            if any(found):
-                _refuse(lost[name])
-    return places, lost
+        if place.is_dir():
+            self._count_orphans(list(settings), found)
+        if settings and not any(used.names for used in settings.values()):
+            count = max(map(int, found.categories), default=-1) + 1
+            found.categories = {str(label): label for label in range(count)}
+            found.notes.append("There is no data.yaml or classes.txt, so classes go by number.")
+        return found
+
+    def _count_orphans(self, folders: list[str], found: Annotations) -> None:
+        for folder in folders:
+            for name in filter(_is_label_file, self.tree.names(Path(folder))):
+                if (path := os.path.join(folder, name)) not in found.files:
+                    found.files.add(path)
+                    found.skipped["images that are missing"].append(f"that of {path}")
 
 
-def _refuse(problem: str) -> NoReturn:
-    raise EdgedetError(f"{problem} Correct the path.")
-
-
-def _resolve(text: str, bases: list[Path]) -> Path | None:
-    """Find a path as it is written, or else its longest tail that still names the same split."""
-    parts = path_parts(text)
-    tails = [parts[at:] for at in range(len(parts))[-20:]]
-    split = split_name(*parts[-3:])
-    tails = [tail for tail in tails if ".." not in tail and split_name(*tail[-3:]) == split]
-    options = [os.path.expanduser(text.replace("\\", "/")), *("/".join(tail) for tail in tails)]
-    if parts[:1] == [".."] and len(parts) > 1:  # Roboflow's ../train is in the dataset's folder.
-        options.insert(0, "/".join(parts[1:]))
-    paths = (os.path.normpath(base / option) for option in options for base in bases)
-    return next((Path(path) for path in paths if os.path.exists(path)), None)
-
-
-@lru_cache(maxsize=64)
-def _label_folders(folder: Path) -> list[Path]:
-    parts = folder.parts
-    marks = [at for at, part in enumerate(parts) if part.lower() in ("images", "jpegimages")][-1:]
-    mirrors = [Path(*parts[:at], n, *parts[at + 1 :]) for at in marks for n in ("labels", "Labels")]
-    return [*mirrors, folder, folder / "labels"]
-
-
-def _label_file(tree: Tree, image: Path) -> str | None:
-    names = (f"{image.stem}.txt", f"{image.name}.txt")
-    files = (tree.find(folder, name) for folder in _label_folders(image.parent) for name in names)
-    return next(filter(None, files), None)
-
-
-def _images(tree: Tree, place: Path, found: Annotations) -> list[Path]:
-    if place.is_dir():
-        folders = tree.folders(place)
-        if tree.images(place) and place.is_relative_to(tree.root):  # Not the splits below it.
-            folders = [f for f in folders if tree.split_of(f) == tree.split_of(place)]
-        return [image for folder in folders for image in tree.images(folder)]
-    images = []
-    for line in read_lines(place):
-        if image := _resolve(line, [place.parent, tree.root]):
-            images.append(image)
-        else:
-            found.skipped["images that are missing"].append(line)
-    return images
-
-
-def _read(tree: Tree, settings: Settings, places: list[Path], notes: list[str]) -> Annotations:
-    found = Annotations()
-    found.notes += notes
-    for label, name in (settings.names or {}).items():
-        found.categories.setdefault(name, label)
-    images = dict.fromkeys(image for place in places for image in _images(tree, place, found))
-    files = [_label_file(tree, image) for image in images]
-    if images and not any(files):
-        raise EdgedetError(
-            f"No image in {places[0]} has a label file.\n"
-            "The labels of images/a.jpg belong in labels/a.txt or images/a.txt."
-        )
-    for image, file in zip(images, files, strict=True):
-        if (index := found.add_image(str(image))) is not None and file:
-            read_labels(file, index, settings.names, found, keypoints=settings.keypoints)
-    if bare := files.count(None):
-        found.notes.append(
-            f"Images in {places[0]} with no label file, and so no objects: {bare:,}."
-        )
-    if all(place.is_dir() for place in places):
-        _count_orphans(tree, set(filter(None, files)), found)
-    if not settings.names:
-        count = max(map(int, found.categories), default=-1) + 1
-        found.categories = {str(label): label for label in range(count)}
-        found.notes.append("There is no data.yaml or classes.txt, so classes go by their numbers.")
-    return found
-
-
-def _count_orphans(tree: Tree, used: set[str], found: Annotations) -> None:
-    for folder in sorted({os.path.dirname(file) for file in used}):
-        for path in tree.files(Path(folder), ".txt"):
-            other = is_name_list(path.name) or path.name.startswith("README") or path.name in _LISTS
-            if str(path) not in used and not other:
-                found.skipped["images that are missing"].append(f"that of {path}")
+def _is_label_file(name: str) -> bool:
+    other = is_name_list(name) or name.lower().startswith(("readme", *_LISTS))
+    return name.lower().endswith(".txt") and not other

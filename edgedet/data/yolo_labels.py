@@ -24,7 +24,9 @@ def read_labels(
         try:
             values = [coordinate(field, "each value") for field in fields]
             label = _label(values[0], names)
-            x, y, w, h = box = _box(values[1:5] if keypoints else values[1:])
+            x, y, w, h = box = _box(
+                values[1:5] if keypoints or _has_keypoints(values) else values[1:]
+            )
         except ValueError as problem:
             raise broken(where, problem) from None
         if (label, box) in seen:
@@ -50,6 +52,17 @@ def _label(value: float, names: Mapping[int, str] | None) -> int:
     if names and value not in names:
         raise ValueError(f"class {value:g} is not among the names, which end at {max(names)}")
     return int(value)
+
+
+def _has_keypoints(values: list[float]) -> bool:
+    """Return whether the box is followed by (x, y, visibility) triples, and so is no polygon."""
+    if len(values) < 8 or (len(values) - 5) % 3:
+        return False
+    visibility = set(values[7::3])
+    if not visibility <= {0, 1, 2}:
+        return False
+    # A five-cornered polygon that touches two edges of the image has 0 or 1 in those places too.
+    return len(values) != 11 or 2 in visibility or not any(values[5:])
 
 
 def _box(values: list[float]) -> tuple[float, float, float, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,48 +13,103 @@ import yaml
 
 from edgedet.data.annotations import MAX_CLASSES
 from edgedet.data.classes import class_name
-from edgedet.data.folders import UNNAMED, Tree, read_lines, read_text, split_name
+from edgedet.data.folders import UNNAMED, Tree, read_text, split_name
 from edgedet.errors import EdgedetError
 
 _NAME_LISTS = ("classes.txt", ".names", "_darknet.labels", "labels.txt", "labelmap.txt")
+_YAML = (".yaml", ".yml")
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
 @dataclass(frozen=True)
 class Settings:
-    file: Path | None = None
+    file: Path
     names: dict[int, str] | None = None
     base: str = ""  # The `path` key.
     splits: dict[str, list[str]] = field(default_factory=dict)  # Folders or lists of images.
     keypoints: bool = False
 
 
-def find_settings(tree: Tree, file: Path | None) -> Settings:
-    """Return the settings in `file`, or if that is None, the nearest in the tree."""
-    if file:
-        return _read_yaml(file)
-    # The folder of one split may be given, with the settings beside it.
-    above = tree.root.parents[:2] if tree.split_of(tree.root) != UNNAMED else ()
-    folders = [*tree.folders(), *above]
-    for _, level in groupby(folders, key=lambda folder: len(folder.parts)):
-        files = [
-            p for folder in level for p in tree.files(folder, ".yaml", ".yml") if _is_settings(p)
-        ]
-        files = [path for path in files if path.stem == "data"] or files
+class Descriptions:
+    """The settings in a tree. Each describes the labels below it."""
+
+    def __init__(self, tree: Tree, given: Path | None) -> None:
+        self.tree, self.given = tree, given
+        self._in = cache(self._read_folder)
+        # The folder of one split, or of its images, may be given, with the settings beside it.
+        inner = tree.split_of(tree.root) != UNNAMED or tree.root.name.lower() == "images"
+        self._outer = tree.root.parents[:2] if inner else ()
+
+    @cached_property
+    def nearest(self) -> list[Settings]:
+        """The given file, or else those nearest to the root. A YAML file comes before any list."""
+        if self.given:
+            return [_read_yaml(self.given)]
+        for suffixes in (_YAML, _NAME_LISTS):
+            for _, level in groupby(self.tree.folders(), key=lambda folder: len(folder.parts)):
+                if found := list(filter(None, (self._in(folder, suffixes) for folder in level))):
+                    return found
+        return []
+
+    def with_splits(self) -> list[Settings]:
+        return [settings for settings in self.nearest if settings.splits]
+
+    def above(self, folder: Path) -> list[Settings]:
+        """Return the settings in `folder` and in those that hold it, the outermost first."""
+        inside = [f for f in (folder, *folder.parents) if f.is_relative_to(self.tree.root)]
+        found = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in reversed(inside))
+        return list(filter(None, found))
+
+    def for_labels(self, folder: Path, stated: Settings | None, labelled: list[Path]) -> Settings:
+        """Return what names the classes of the labels in `folder`.
+
+        Args:
+            stated: The settings whose splits led to the folder, if any.
+            labelled: All folders of labelled images in the tree.
+        """
+        above = self.above(folder)
+        if main := stated or next((s for s in above if s.file.suffix.lower() in _YAML), None):
+            # An export keeps its own numbers when it is put into a larger dataset.
+            own = above[-1] if above else main
+            numbers = {name: label for label, name in (main.names or {}).items()}
+            moved = any(numbers.get(name, at) != at for at, name in (own.names or {}).items())
+            if moved and main.file.parent in own.file.parent.parents:
+                raise EdgedetError(
+                    f"{main.file} and {own.file} number the classes differently. "
+                    f"Remove the one that the labels in {folder} do not follow."
+                )
+            return main
+        if above:
+            return above[-1]
+        outer = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in self._outer)
+        if not (others := self.nearest or list(filter(None, outer))[:1]):
+            return Settings(folder)
+        # Names from elsewhere serve if they are the only ones, and not those of another export.
+        home = others[0].file.parent
+        foreign = any(place.is_relative_to(home) for place in labelled) and home not in self._outer
+        if self.tree.root in folder.parents and self.tree.split_of(folder) in ("val", "test"):
+            foreign = False
+        if foreign or any(other.names != others[0].names for other in others):
+            raise EdgedetError(
+                f"The labels in {folder} have no class names, and {others[0].file} may be of "
+                "other labels.\nPut a classes.txt beside them, or move that file to the top folder."
+            )
+        return others[0]
+
+    def _read_folder(self, folder: Path, suffixes: tuple[str, ...]) -> Settings | None:
+        files = self.tree.files(folder, *suffixes)
+        if suffixes == _NAME_LISTS:
+            lists = [path for path in files if is_name_list(path.name)]
+            if not lists:
+                return None
+            return Settings(lists[0], _names(read_text(lists[0]).rstrip().split("\n"), lists[0]))
+        if self.given and folder == self.given.parent:
+            return self.nearest[0]
+        files = list(filter(_is_settings, files))
+        files = [path for path in files if path.stem.lower() == "data"] or files
         if len(files) > 1:
             raise EdgedetError(f"Both {files[0]} and {files[1]} describe a dataset. Give one.")
-        if files:
-            return _read_yaml(files[0])
-    lists = [path for folder in folders for path in tree.files(folder, *_NAME_LISTS)]
-    lists = [path for path in lists if is_name_list(path.name)]
-    for other in lists[1:]:
-        short, long = sorted((read_lines(lists[0]), read_lines(other)), key=len)
-        if other.name == lists[0].name and long[: len(short)] != short:
-            raise EdgedetError(f"{lists[0]} and {other} number the classes differently. Keep one.")
-    if not lists:
-        return Settings()
-    longest = max((p for p in lists if p.name == lists[0].name), key=lambda p: len(read_lines(p)))
-    return Settings(longest, _names(read_text(longest).rstrip().split("\n"), longest))
+        return _read_yaml(files[0]) if files else None
 
 
 def is_name_list(name: str) -> bool:
@@ -61,7 +117,7 @@ def is_name_list(name: str) -> bool:
 
 
 def _is_settings(path: Path) -> bool:
-    if path.stem in ("data", "dataset") or not path.is_file():
+    if path.stem.lower() in ("data", "dataset") or not path.is_file():
         return path.is_file()
     return bool(re.search(rb"(?m)^(\xef\xbb\xbf)?names *:", path.read_bytes()))
 
@@ -70,6 +126,7 @@ def _read_yaml(path: Path) -> Settings:
     try:  # The base loader leaves scalars as text, so that `no` and `010` can name classes.
         data = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as problem:
+        read_text(path)  # Another encoding has its own message.
         reason = " ".join(str(problem).split())[:300]
         raise EdgedetError(f"{path} is not valid YAML ({reason}).\nCorrect it.") from None
     if not isinstance(data, dict) or not ("names" in data or "nc" in data):

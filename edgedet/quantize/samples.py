@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ import numpy as np
 
 from edgedet.data.dataset import Split
 from edgedet.data.read import is_dataset, load_split
+from edgedet.data.summary import split_notes
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.media.addresses import redact
 from edgedet.media.images import read_image, write_image
 from edgedet.media.sources import sample_frames
 from edgedet.media.video import spread
@@ -43,22 +46,29 @@ def choose_samples(
     """A dataset gives only training images. A video's chosen frames are kept in `scratch`."""
     wanted, split, labelled = most + max(most, _FEWEST_FOR_GUARD), None, False
     images: Iterator[tuple[Path, np.ndarray]]
+    notes = []
     if is_dataset(source):
         split, labelled = _training_images(source, classes)
+        notes += split_notes(split)
         split = split.subset(spread(len(split), wanted))
         images = ((sample.path, sample.read()) for sample in split)
     else:
         images = _frames(source, wanted, scratch)
-    digest, files, rows = hashlib.sha256(), [], []
+    digest, files, rows, blank = hashlib.sha256(), [], [], []
     for row, (file, image) in enumerate(images):
         if image[::4, ::4].std((0, 1)).max() >= _FLAT:
             digest.update(np.ascontiguousarray(image).data)
             files.append(file)
             rows.append(row)
+        else:
+            blank.append(file)
+    if blank:
+        first = "" if blank[0].parent == scratch else f", first {blank[0]}"
+        notes.append(f"Skipped images that are blank: {len(blank):,}{first}.")
     if len(files) < 2:
         raise EdgedetError(
-            f"{source} has {'only one' if files else 'no'} image that is not blank. INT8 needs "
-            "some to calibrate on, and others to check with.\n"
+            f"{redact(os.fspath(source))} has {'only one' if files else 'no'} image that is not "
+            "blank. INT8 needs some to calibrate on, and others to check with.\n"
             "Give --calib a hundred or more real images."
         )
     calibration = spread(len(files), min(most, (len(files) + 1) // 2))
@@ -68,7 +78,11 @@ def choose_samples(
         digest.update(labels.boxes.tobytes() + labels.labels.tobytes())
         labels = None if labels.ignore.all() else labels
     return Samples(
-        [files[i] for i in calibration], [files[i] for i in guard], labels, digest.hexdigest()
+        calibration=[files[i] for i in calibration],
+        guard=[files[i] for i in guard],
+        labels=labels,
+        fingerprint=digest.hexdigest(),
+        notes=tuple(notes),
     )
 
 

@@ -160,14 +160,14 @@ def test_darknet_lists(tmp_path):
     check(tmp_path, "YOLO")
 
 
-def test_labelimg_lists_of_names_must_agree(tmp_path):
+def test_labelimg_lists_of_names_in_each_split(tmp_path):
     build(tmp_path, write_yolo, "{}", "{}")
     write(tmp_path / "train/classes.txt", LIST_NAMES)
     write(tmp_path / "val/classes.txt", LIST_NAMES)
     check(tmp_path, "YOLO")
-    write(tmp_path / "val/classes.txt", "dog\ncat\n")
-    with pytest.raises(EdgedetError, match="number the classes differently"):
-        load_dataset(tmp_path)
+    write(tmp_path / "val/classes.txt", "Dog\ncat\ntraffic_light\n")
+    dataset = load_dataset(tmp_path)
+    assert (dataset.classes, dataset.val[0].labels.tolist()) == (NAMES, [0, 2])
 
 
 def test_one_split_given_directly(tmp_path):
@@ -200,13 +200,13 @@ def pool(root, kind):
         write_voc(root, root, range(20))
     else:
         write_yolo(root / "train/labels", root / "train/images", range(20))
-        val = {"lost": "../valid/images", "same": "train/images", "empty": "val"}[kind]
+        val = {"none": "", "same": "train/images", "empty": "val"}[kind]
         (root / "val").mkdir()
         write(root / "data.yaml", f"train: train/images\nval: {val}\n{YAML_NAMES}")
     return root
 
 
-@pytest.mark.parametrize("kind", ["COCO", "VOC", "lost", "same", "empty"])
+@pytest.mark.parametrize("kind", ["COCO", "VOC", "none", "same", "empty"])
 def test_a_missing_validation_split_is_made_and_announced(tmp_path, kind):
     root = pool(tmp_path / "a", kind)
     dataset = load_dataset(root)
@@ -241,11 +241,9 @@ def test_what_is_not_one_dataset(tmp_path):
         with pytest.raises(EdgedetError, match=r"Found no COCO, VOC or YOLO|does not exist"):
             load_dataset(path)
     for name in "ab":
-        pool(tmp_path / "coco" / name, "COCO")
-        pool(tmp_path / "yolo" / name, "same")
-    for name in ("coco", "yolo"):
-        with pytest.raises(EdgedetError, match=r"/a/.* and .*/b/"):
-            load_dataset(tmp_path / name)
+        write_coco(tmp_path / f"twice/{name}.json", tmp_path / "twice/images", TRAIN)
+    with pytest.raises(EdgedetError, match=r"a\.json and .*b\.json label the same images"):
+        load_dataset(tmp_path / "twice")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def write(path, text):
 def write_images(folder, indices, **options):
     folder.mkdir(parents=True, exist_ok=True)
     for index in indices:
-        Image.new("RGB", (WIDTH, HEIGHT), (index, 0, 0)).save(folder / f"im{index}.jpg", **options)
+        image = Image.new("RGB", (WIDTH, HEIGHT), (index, 0, 0))
+        image.save(folder / f"im{index}.jpg", comment=f"{index} {folder}", **options)
 
 
 def coco_data(indices, prefix=""):

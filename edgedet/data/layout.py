@@ -1,0 +1,81 @@
+"""The parts of a dataset, and which split each belongs to."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from edgedet.data.annotations import Annotations
+from edgedet.data.folders import UNNAMED, Tree, split_name, without_split
+
+_FILLER = re.compile(
+    r"(jpeg)?images?|imgs?|labels?|annot(ation)?s?|xmls?|instances|data(set)?|split|coco|json|obj"
+    r"|[\W\d_]"
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Images that are read together: those of one folder, list or COCO file."""
+
+    place: Path
+    read: Callable[[], Annotations]
+    size: Callable[[], int]  # Roughly how many images it labels. Cheaper than `read`.
+    split: str | None = None  # If the user states it, in a list or in data.yaml.
+
+
+def with_splits(tree: Tree, parts: Sequence[Part]) -> list[Part]:
+    """Return `parts`, with the splits that are not stated taken from the names of their places."""
+    paths = {p.place.relative_to(tree.root).parts for p in parts if p.split is None}
+    if len(parts) == 1 and parts[0].place.is_file():
+        return [replace(parts[0], split=parts[0].split or tree.split_of(parts[0].place))]
+    splits = dict(_descend(list(paths), 0, tree.split_of(tree.root), settled=False))
+    return [
+        replace(p, split=p.split or splits[p.place.relative_to(tree.root).parts]) for p in parts
+    ]
+
+
+def _descend(
+    paths: list[tuple[str, ...]], depth: int, split: str, *, settled: bool
+) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield each path with its split. All share their first `depth` names, which say `split`.
+
+    Once that is `settled`, only a whole layout below changes it: val/train holds trains.
+    """
+    below = defaultdict(list)
+    for path in paths:
+        if len(path) == depth:
+            yield path, split
+        else:
+            below[path[depth]].append(path)
+    named = _splits_among(list(below))
+    if settled and not _is_whole(set(named.values())):
+        named = {}
+    for name, group in below.items():
+        chosen = name in named and len(below) > 1
+        yield from _descend(group, depth + 1, named.get(name, split), settled=settled or chosen)
+
+
+def _splits_among(siblings: list[str]) -> dict[str, str]:
+    """Return the split of each name that is one. Beside highway, test_track is a place.
+
+    Beside train and val, it is a split.
+    """
+    named = {name: split for name in siblings if (split := split_name(name)) != UNNAMED}
+    if len(named) == len(siblings) and len(set(named.values())) > 1:
+        return named
+    rests = {name: _FILLER.sub("", without_split(name)) for name in named}
+    alike = defaultdict(set)  # signs_train and signs_val confirm each other.
+    for name, rest in rests.items():
+        alike[rest].add(named[name])
+    if len(siblings) > 1 and alike[""] == {"val"}:  # As in valid and expired.
+        named = {name: split for name, split in named.items() if name.lower() != "valid"}
+    sure = {n: split for n, split in named.items() if not rests[n] or len(alike[rests[n]]) > 1}
+    return named if _is_whole(set(sure.values())) else sure
+
+
+def _is_whole(splits: set[str]) -> bool:
+    return bool(splits & {"train", "trainval"} and splits & {"val", "test"})

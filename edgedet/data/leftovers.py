@@ -1,0 +1,101 @@
+"""The files in a dataset's folder that no reader took, and what they are."""
+
+from __future__ import annotations
+
+import mimetypes
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from edgedet.data.folders import Tree, is_image, read_start
+
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
+_OTHER_IMAGES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".jxl")
+_VIDEOS = (".mkv", ".m4v", ".wmv", ".asf", ".flv", ".ts", ".mts", ".dav", ".h264", ".h265", ".mjpg")
+_CONVERT = "Convert it to COCO, VOC or YOLO."
+
+# Suffix, a pattern in the file's start, what such a file is, and what to do if we cannot read it.
+_ANNOTATIONS = (
+    (".xml", rb"<annotation[\s>]", "VOC annotations", ""),
+    (".xml", rb"<annotations[\s>]", "CVAT's own XML", 'Export it from CVAT as "COCO 1.0".'),
+    (".json", rb'"shapes"\s*:\s*\[', "LabelMe's JSON", "Convert it to COCO, as labelme2coco does."),
+    (
+        ".json",
+        rb'"(rectanglelabels|completed_by|annotator)"',
+        "Label Studio's own JSON",
+        'Export it from Label Studio as "COCO" or "YOLO", with the images.',
+    ),
+    (".json", rb'"shape_attributes"|_via_', "VIA's own JSON", "Export it from VIA as COCO."),
+    (".json", rb'"coordinates"\s*:\s*\{', "Create ML's JSON", _CONVERT),
+    (".json", rb'"(images|annotations|categories|licenses)"\s*:\s*\[', "COCO annotations", ""),
+    (".json", rb'"(objects|box2d|bbox|boxes)"\s*:', "another tool's JSON", _CONVERT),
+    (".csv", rb"(?i)x_?min|bbox|region_shape|\.(jpe?g|png)\W+\d", "a table of boxes", _CONVERT),
+    (".txt", rb"\A\W*\d[\d.]*([ \t,]+[-\d.e]+){4}", "YOLO labels", ""),
+    (".txt", rb"(?i)\.(jpe?g|png) +\d+,\d", "a list of boxes", _CONVERT),
+)
+OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")  # COCO's files without boxes.
+
+
+def describe(path: str) -> tuple[str, str] | None:
+    """Return what a file is and the step that makes it usable, or None if it is no data."""
+    name = os.path.basename(path).lower()
+    suffix = os.path.splitext(name)[1]
+    if is_image(name):
+        return "images that no annotation or split names", ""
+    media = mimetypes.types_map.get(suffix, "")
+    if media.startswith("image/") or suffix in _OTHER_IMAGES:
+        return "images in a format that edgedet does not read", ""
+    if media.startswith("video/") or suffix in _VIDEOS:
+        return "videos, as only images can be labelled", ""
+    if suffix in _ARCHIVES:
+        return "an archive", "Unpack it, and give the folder."
+    kinds = [kind for kind in _ANNOTATIONS if kind[0] == suffix]
+    if not kinds or name.startswith(OTHER_TASKS):
+        return None
+    start = read_start(path, 1 << 16)
+    return next(((what, step) for _, sign, what, step in kinds if re.search(sign, start)), None)
+
+
+def unused_files(tree: Tree, folders: Iterable[Path], seen: Iterable[str]) -> list[str]:
+    """Return the files in `folders` that are not among `seen`, through any link to their folder."""
+    by_folder = defaultdict(set)
+    for path in seen:
+        folder, _, name = path.rpartition(os.sep)
+        by_folder[folder].add(name)
+    taken = defaultdict(set)
+    for folder, names in by_folder.items():
+        taken[os.path.realpath(folder)] |= names
+    unused = []
+    for place in folders:
+        names = taken[os.path.realpath(place)]
+        unused += [os.path.join(place, name) for name in tree.names(place) if name not in names]
+    return unused
+
+
+def leftover_notes(files: Iterable[str], reason: str) -> list[str]:
+    """Return a line for each kind of data among `files`. `reason` is why annotations go unread."""
+    kinds = defaultdict(list)
+    for path in files:
+        if found := describe(path):
+            what, step = found
+            if step:
+                what += ", which edgedet does not read"
+            elif not what.startswith(("images", "videos")):
+                what += f", {reason}"
+            kinds[what].append(path)
+    return [f"Not used: {what}: {few_files(paths)}." for what, paths in kinds.items()]
+
+
+def few_files(paths: list[str]) -> str:
+    """Name files by their folders, as in "12 in a, b/x.json"."""
+    folders = defaultdict(list)
+    for path in paths:
+        folders[os.path.dirname(path)].append(path)
+    shown = [
+        files[0] if len(files) == 1 else f"{len(files):,} in {folder}"
+        for folder, files in folders.items()
+    ]
+    rest = sum(map(len, list(folders.values())[5:]))
+    return ", ".join(shown[:5]) + (f" and {rest:,} in other folders" if rest else "")
