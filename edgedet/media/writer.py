@@ -24,6 +24,10 @@ MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
 _TICKS = 120_000  # A second. 23.976, 25, 29.97, 50, 59.94 and 60 frames a second are all exact.
 _MAX_GAP_S = 3600  # MP4 holds a frame's duration in 32 bits.
 _SMPTE170M = 6  # FFmpeg's tag for the BT.601 matrix, which readers that ignore tags also assume.
+_XMP = (
+    '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description '
+    'rdf:about="" xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmp:CreatorTool="{}"/></rdf:RDF>'
+)
 
 
 class VideoWriter:
@@ -127,10 +131,8 @@ class VideoWriter:
             options |= {"movflags": f"empty_moov+{ending}", "frag_duration": "1000000"}
         self._container = av.open(self._outlet, "w", self._format, container_options=options)
         if self._kind:
-            # FFmpeg drops these tags when it converts the video, and the copy is then the user's.
-            tag = "service_provider" if self._format == "mpegts" else "encoding_tool"
             mark = LIVE_VIDEO_TAG if self._live else mark_text(self._kind.name)
-            self._container.metadata[tag] = mark
+            self._container.metadata.update(_maker_tag(self._format, mark))
         rate = Fraction(1 / min(max(duration, 1e-3), 1)).limit_denominator(1001)
         # With no B-frames, frames are stored in the order shown, and few wait in the encoder.
         settings = {"preset": "superfast", "crf": "22", "bf": "0", "g": str(round(2 * rate))}
@@ -200,6 +202,16 @@ class _Outlet:
         if self.failure:
             raise self.failure
         self._file.overwrite(self._changes)
+
+
+def _maker_tag(container: str | None, text: str) -> dict[str, str]:
+    """Return the header's tag for the program that made a video.
+
+    Except in MPEG-TS, FFmpeg drops it when it converts the video, so the copy is the user's own.
+    """
+    if container == "mov":  # FFmpeg keeps the tag for software to itself.
+        return {"xmp": _XMP.format(text)}
+    return {"service_provider" if container == "mpegts" else "encoding_tool": text}
 
 
 def _fit(image: np.ndarray, height: int, width: int) -> np.ndarray:
