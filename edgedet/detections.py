@@ -3,8 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+
+class Names(list[str]):
+    """A list of class names. As with an array, comparing it with one name gives an (N,) mask."""
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([name == other for name in self], dtype=bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return ~(self == other)
+        return super().__ne__(other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,9 +32,9 @@ class Detections:
     classes: tuple[str, ...]
 
     @property
-    def names(self) -> list[str]:
-        """The class name of each box."""
-        return [self.classes[label] for label in self.labels.tolist()]
+    def names(self) -> Names:
+        """The class name of each box. `boxes[names == "person"]` gives the people's boxes."""
+        return Names(self.classes[label] for label in self.labels.tolist())
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -194,9 +194,10 @@ class ModelSpec:
     preprocess: Preprocess
     decode: Decode
     two_stage: TwoStage | None = None
-    # What training learned. Models from elsewhere, and files of format 1, have neither.
+    # What training learned. Models from elsewhere have none of it.
     best_threshold: float | None = None  # The score from which boxes were most often right.
     trained_size: Size | None = None  # The input size that the weights were validated at.
+    holdout: int | None = None  # The version of the rule that held images out of unsplit data.
     built_with: dict[str, str] = field(default_factory=dict)  # Tool or device -> version or name.
 
     def __post_init__(self) -> None:
@@ -226,6 +227,8 @@ class ModelSpec:
                     f"{source} has model format {version}, and this edgedet reads up to "
                     f"{FORMAT_VERSION}. Upgrade edgedet."
                 )
+            if version == 1:
+                plain["holdout"] = 1
             return from_plain(ModelSpec, plain, "spec")
         except (ValueError, RecursionError) as problem:
             raise EdgedetError(

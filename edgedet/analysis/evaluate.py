@@ -9,6 +9,7 @@ import numpy as np
 
 from edgedet.analysis.metrics import Metrics, evaluate_detections
 from edgedet.config.settings import Options
+from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
@@ -27,36 +28,52 @@ def evaluate(
     data: PathLike,
     split: str = "val",
     size: Size | None = None,
+    frame_size: Size | PathLike | None = None,
+    force_size: bool = False,
     options: Options = (),
     device: Device = "auto",
 ) -> Metrics:
-    """Score an exported `model` through the real runtime, or a config and checkpoint in PyTorch."""
+    """Score an exported `model` through the real runtime, or a config and checkpoint in PyTorch.
+
+    `size`, `frame_size`, `force_size` and `options` are for a checkpoint, as in `export_model`.
+    """
     from edgedet.config.load import is_config
 
     if ckpt is None and not is_config(model):
-        if size or options:
+        if size or frame_size or options:
             raise EdgedetError(
                 f"The size and settings of {model} are fixed. Give them to `edgedet export`."
             )
         with Detector(model, device=device) as detector:
-            return _score(
-                detector.batch, data, split, detector.classes, detector.spec.family == "RPN"
-            )
+            proposals, holdout = detector.spec.family == "RPN", detector.spec.holdout
+            return _score(detector.batch, data, split, detector.classes, proposals, holdout)
 
     from edgedet.models.checkpoint import load_model
+    from edgedet.models.input_size import choose_size
     from edgedet.train.processes import pick_device
 
     loaded = load_model(model, ckpt, options)
     network = loaded.model.to(pick_device(device))
-    preprocess = loaded.config.preprocess(size) if size else None
+    trained = loaded.checkpoint.trained_size
+    chosen = choose_size(loaded.config, trained, size=size, frame_size=frame_size, force=force_size)
+    preprocess = loaded.config.preprocess(chosen) if size or frame_size else None
     detect = partial(map, partial(network.detect, classes=loaded.classes, preprocess=preprocess))
-    return _score(detect, data, split, loaded.classes, loaded.config.proposals_only)
+    proposals, holdout = loaded.config.proposals_only, loaded.checkpoint.holdout
+    return _score(detect, data, split, loaded.classes, proposals, holdout)
 
 
 def _score(
-    detect: Detect, data: PathLike, which: str, classes: tuple[str, ...], proposals: bool
+    detect: Detect,
+    data: PathLike,
+    which: str,
+    classes: tuple[str, ...],
+    proposals: bool,
+    holdout: int | None,
 ) -> Metrics:
-    split = load_split(data, which, classes=None if proposals else classes)
+    # Another rule than the model's own would hold out images that it was trained on.
+    split = load_split(
+        data, which, classes=None if proposals else classes, holdout=holdout or HOLDOUT
+    )
     with progress_bar() as bar:
         rows = bar.track(range(len(split)), description="Evaluating")
         detections = list(detect(split[row].read() for row in rows))

@@ -64,13 +64,16 @@ def evaluate_detections(
     """Score `detections[i]` against `split[i]`. With `proposals`, classes are disregarded."""
     _check(split, detections, proposals)
     limits = [100, 300, 1000] if proposals else [1, 10, 100]
+    at_100 = limits.index(100)
+    crowded = not proposals and _most_of_one_class(split) > 100
+    if crowded:  # COCO's limit would cap even a perfect detector's AP, so all its boxes count.
+        limits.append(max(101, *map(len, detections)))
     labels = np.unique(split.labels).tolist()
     precision, recall = _accumulate(split, detections, labels, limits, proposals)
-    at_100 = limits.index(100)
-    precision = precision[..., at_100]
+    precision = precision[..., -1 if crowded else at_100]
     summary = _average_precisions(precision[..., 0])
     summary |= {f"AP{size}": _mean(precision[..., area]) for size, area in _SIZES.items()}
-    summary |= {f"AR@{limit}": _mean(recall[..., 0, at]) for at, limit in enumerate(limits)}
+    summary |= {f"AR@{limit}": _mean(recall[..., 0, at]) for at, limit in enumerate(limits[:3])}
     summary |= {f"AR{size}": _mean(recall[..., area, -1]) for size, area in _SIZES.items()}
     if proposals:
         summary["recall50@100"] = _mean(recall[_IOU50, :, 0, at_100])
@@ -132,6 +135,12 @@ def _check(split: Split, detections: Sequence[Detections], proposals: bool) -> N
                 f"The model gave a box or score that is not finite for {split[index].path}. "
                 "Check its weights, and try it in FP32."
             )
+
+
+def _most_of_one_class(split: Split) -> int:
+    """Return the most objects of one class that an image has."""
+    pairs = (split.box_images * len(split.classes) + split.labels)[split.truth[:, 5] == 0]
+    return int(np.unique(pairs, return_counts=True)[1].max(initial=0))
 
 
 def _rows(found: Detections) -> zip[tuple[list[float], float, int]]:

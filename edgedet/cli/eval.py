@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 
 from edgedet.cli.options import add_cfg_options, add_device, add_size
-from edgedet.errors import EdgedetError
-from edgedet.files import atomic_write, require_output
+from edgedet.files import atomic_write, require_outputs
+from edgedet.output_kinds import COCO_RESULTS, METRICS, PLOT, Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,16 +32,20 @@ def run(args: argparse.Namespace) -> None:
     from edgedet.data.summary import split_notes
     from edgedet.terminal import console
 
-    for output in filter(None, (args.json, args.plot, args.results)):
-        file = require_output(output, [args.model, args.ckpt, args.data]).resolve()
-        if file.exists() and Path(args.data).resolve() in file.parents:
-            raise EdgedetError(f"{output} is one of the dataset's files. Choose another name.")
+    outputs = [(args.json, METRICS), (args.results, COCO_RESULTS), (args.plot, PLOT)]
+    require_outputs(outputs, [args.model, args.ckpt, args.data])
+    if args.plot:
+        from edgedet.analysis.figures import check_figure_name
+
+        check_figure_name(args.plot)
     metrics = evaluate(
         args.model,
         args.ckpt,
         data=args.data,
         split=args.split,
         size=args.size,
+        frame_size=args.frame_size,
+        force_size=args.force_size,
         options=args.cfg_options,
         device=args.device,
     )
@@ -50,15 +53,15 @@ def run(args: argparse.Namespace) -> None:
         console.print(note)
     Console().print(metrics_table(metrics))
     if args.json:
-        _write_json(args.json, metrics.to_json())
+        _write_json(args.json, METRICS, metrics.to_json())
     if args.results:
-        _write_json(args.results, coco_results(metrics.split, metrics.detections))
+        _write_json(args.results, COCO_RESULTS, coco_results(metrics.split, metrics.detections))
     if args.plot:
         from edgedet.analysis.pr_plot import plot_precision_recall
 
         plot_precision_recall(metrics, args.plot)
 
 
-def _write_json(path: str, content: object) -> None:
-    with atomic_write(path) as temporary:
+def _write_json(path: str, kind: Kind, content: object) -> None:
+    with atomic_write(path, kind) as temporary:
         temporary.write_text(json.dumps(content) + "\n", encoding="utf-8")

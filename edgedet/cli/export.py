@@ -31,6 +31,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     add("--batch", metavar="N", type=int, help="images in one run (default 1)")
     add("--nms", choices=("runtime", "plugin", "onnx"), help="where decoding and NMS run")
     add("--classes", metavar="A,B", help="keep only these classes")
+    add("--check-on", metavar="SRC", help="a dataset, a folder of images or a video to check on")
     add_cfg_options(parser)
     add = parser.add_argument_group("INT8").add_argument
     add("--calib", metavar="SRC", help="a dataset, a folder of images or a video to calibrate on")
@@ -59,6 +60,9 @@ def export_options(args: argparse.Namespace) -> dict[str, Any]:
     return _given(
         precision=args.precision,
         size=args.size,
+        frame_size=args.frame_size,
+        force_size=args.force_size or None,
+        check_on=args.check_on,
         batch=args.batch,
         nms=args.nms,
         classes=None

@@ -17,13 +17,28 @@ def add_cfg_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    choices = ("auto", "cpu", "cuda")
-    parser.add_argument("--device", choices=choices, default="auto", help="where the model runs")
+    text = "where the model runs: auto (the default), cpu, cuda or cuda:N"
+    parser.add_argument("--device", type=_device, default="auto", help=text)
 
 
 def add_size(parser: argparse.ArgumentParser) -> None:
-    text = "the input's height and width (default: the config's)"
-    parser.add_argument("--size", metavar="HxW", type=_size, help=text)
+    add = parser.add_mutually_exclusive_group().add_argument
+    text = "fit the input to a camera, by its height and width or by a video or image from it"
+    add("--frame-size", metavar="HxW|SRC", type=_size_or_source, help=text)
+    text = "the network's own input (default: the trained size, or the config's)"
+    add("--size", metavar="HxW", type=_size, help=text)
+    text = "accept a size that is far from the trained scale or shape"
+    parser.add_argument("--force-size", action="store_true", help=text)
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"choose auto, cpu, cuda or cuda:N, not {text!r}")
+    return text
+
+
+def _size_or_source(text: str) -> tuple[int, int] | str:
+    return _size(text) if re.fullmatch(r"\d+[xX,]\d+", text) else text
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -278,7 +278,14 @@ def torchvision_retinanet(version: int) -> Settings:
             **_IMAGENET,
             "pad_size_divisor": 32,
         },
-        "backbone": {"type": "ResNet", "depth": 50, "out_indices": [1, 2, 3], "frozen_stages": 1},
+        "backbone": {
+            "type": "ResNet",
+            "depth": 50,
+            "out_indices": [1, 2, 3],
+            "frozen_stages": 1,
+            # Version 1 runs with no eps, so a dead channel's gradient would have no bound.
+            "norm_cfg": {"type": "BN", "requires_grad": False},
+        },
         "neck": {
             "type": "FPN",
             "out_channels": 256,

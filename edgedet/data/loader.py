@@ -6,8 +6,10 @@ So a resumed run, and a run on any number of processes or workers, sees the same
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -25,6 +27,8 @@ from edgedet.models.batch import Targets
 
 _CACHE_BYTES = 2**30  # A dataset whose decoded images fit in this is decoded once.
 _REDRAWS = 100
+_SHARED_MEMORY = Path("/dev/shm")  # On Linux, workers hand their batches over in it.
+_PREFETCH = 2  # The batches that a DataLoader's worker keeps ready.
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,18 @@ class BatchMaker(torch.utils.data.Dataset):
         pixels, targets = collate(examples, self._config, tuple(seed for _, seed in share.images))
         return Batch(pixels, targets, tuple(dict.fromkeys(self._files)))
 
+    def batch_bytes(self, processes: int) -> int:
+        """Estimate the size of the pixels in one process's part of a step."""
+        share = next(self._order.shares(range(1), 0, processes))
+        batch = self[share]
+        if isinstance(batch, EdgedetError):
+            raise batch
+        if self._config.input.fixed:
+            return batch.pixels.nbytes
+        # Such a config's batches differ in size, up to about that of its test pipeline.
+        tested = len(share.images) * math.prod(self._config.preprocess().canvas) * 3
+        return max(batch.pixels.nbytes, tested)
+
     def _augmented(self, index: int, seed: int, remaining: float) -> Example:
         rng = np.random.default_rng(seed)
         for attempt in range(_REDRAWS):
@@ -213,6 +229,15 @@ def collate(
         padded=torch.from_numpy(padded).float(),
         seeds=seeds,
     )
+
+
+def fit_workers(wanted: int, batch_bytes: int, processes: int) -> int:
+    """Return how many workers, up to `wanted`, each of a machine's processes has memory for."""
+    if not _SHARED_MEMORY.is_dir():
+        return wanted
+    room = shutil.disk_usage(_SHARED_MEMORY).free * 0.8 / processes  # NCCL needs some too.
+    waiting = int(room / batch_bytes) - 1  # One more is being copied out.
+    return max(min(wanted, waiting // _PREFETCH), 0)
 
 
 def load_batches(

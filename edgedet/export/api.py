@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from edgedet import output_kinds
 from edgedet.config.settings import Options
 from edgedet.engine.onnx_nodes import with_nms
 from edgedet.errors import EdgedetError
-from edgedet.export.check import check_file, require_half_range, run_reference
+from edgedet.export.check import check_file, find_real_images, require_half_range, run_reference
 from edgedet.export.classes import keep_classes
 from edgedet.export.fuse import fuse_batch_norms
 from edgedet.export.half import to_half
@@ -19,8 +20,10 @@ from edgedet.export.to_onnx import trace_onnx, with_spec
 from edgedet.export.to_torchscript import write_torchscript
 from edgedet.files import PathLike, atomic_write, model_label, require_output
 from edgedet.models.checkpoint import load_model
+from edgedet.models.input_size import choose_size
 from edgedet.models.weights_file import write_checkpoint
 from edgedet.quantize.options import Int8Options
+from edgedet.runtime.check_images import RealImages
 from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision, Size
 
 _TORCHSCRIPT_SUFFIXES = (".torchscript", ".ts", ".pt")
@@ -32,16 +35,18 @@ class ExportResult:
     path: Path
     spec: ModelSpec
     notes: tuple[str, ...]  # What was checked and measured, for the user to read.
+    real_images: RealImages | None = None  # Those that it was checked on.
 
 
 def fuse_checkpoint(
     cfg: PathLike, ckpt: PathLike | None, output: PathLike, options: Options = ()
 ) -> int:
     """Write a checkpoint with no batch norms, and return how many were folded."""
-    target = require_output(output, [cfg, ckpt])
+    target = require_output(output, [cfg, ckpt], output_kinds.FUSED_CHECKPOINT)
     loaded = load_model(cfg, ckpt, options)
     count = fuse_batch_norms(loaded.model)
-    write_checkpoint(target, replace(loaded.checkpoint, weights=loaded.model.state_dict()))
+    with atomic_write(target, output_kinds.FUSED_CHECKPOINT) as temporary:
+        write_checkpoint(temporary, replace(loaded.checkpoint, weights=loaded.model.state_dict()))
     return count
 
 
@@ -52,10 +57,13 @@ def export_model(
     *,
     precision: Precision = "fp32",
     size: Size | None = None,
+    frame_size: Size | PathLike | None = None,
+    force_size: bool = False,
     batch: int = 1,
     nms: NmsMode = "runtime",
     classes: Sequence[str] | None = None,
     int8: Int8Options | None = None,
+    check_on: PathLike | None = None,
     rewrite: bool = True,
     options: Options = (),
 ) -> ExportResult:
@@ -63,13 +71,20 @@ def export_model(
 
     Args:
         size: The height and width that images are resized into. By default, the config's.
+            One that is far from the scale that edgedet trained the weights at is refused.
+        frame_size: In place of `size`: a camera's height and width, or a source to read them
+            from. The input gets that shape, at the trained scale.
+        force_size: Accept any `size`, and a `frame_size` that looks like width x height.
         classes: Keep only these classes, and label them in this order.
         int8: How to calibrate, for the precision "int8".
+        check_on: A dataset, a folder of images or a video to check the result on.
         rewrite: Whether an FP16 RetinaNet's coarse levels are packed into one map.
         options: Changes to the config, as "key=value" words or a mapping.
     """
     int8 = int8 or Int8Options()
-    target = require_output(output, [cfg, ckpt, int8.calib, int8.table])
+    is_onnx = Path(output).suffix.lower() == ".onnx"
+    kind = output_kinds.ONNX if is_onnx else output_kinds.TORCHSCRIPT
+    target = require_output(output, [cfg, ckpt, int8.calib, int8.table, check_on], kind)
     _check_request(target, precision, batch, nms, int8)
     loaded = load_model(cfg, ckpt, options)
     if precision == "int8":
@@ -79,21 +94,29 @@ def export_model(
         require_source(int8, loaded.checkpoint)
     model = loaded.model.requires_grad_(False)
     names = keep_classes(model, loaded.classes, classes) if classes else loaded.classes
+    trained = loaded.checkpoint.trained_size
+    size = choose_size(model.config, trained, size=size, frame_size=frame_size, force=force_size)
     preprocess = model.config.preprocess(size)
     if batch * preprocess.canvas[0] * preprocess.canvas[1] > _MAX_PIXELS:
         raise EdgedetError(
             f"A batch may hold at most {_MAX_PIXELS:,} pixels. Lower --size or --batch."
         )
-    reference = run_reference(model, names, preprocess)  # Before fusing, so that is checked too.
-    single = describe_export(model, names, preprocess)
+    real = find_real_images(check_on, int8.calib, loaded.checkpoint.dataset)
+    reference = run_reference(model, names, preprocess, real)  # Before fusing, to check that too.
+    single = replace(
+        describe_export(model, names, preprocess),
+        best_threshold=loaded.checkpoint.best_threshold,
+        trained_size=trained,
+        holdout=loaded.checkpoint.holdout,
+    )
     spec = replace(single, precision=precision, batch=batch)
     fuse_batch_norms(model)
     if precision != "fp32":
-        require_half_range(model, names, preprocess)
+        require_half_range(model, names, preprocess, real)
     network = Network(model, spec, pack=rewrite and precision == "fp16")
     notes: list[str] = []
-    with atomic_write(target) as temporary:
-        if target.suffix.lower() == ".onnx":
+    with atomic_write(target, kind) as temporary:
+        if is_onnx:
             graph = trace_onnx(network, spec)
             if precision == "int8":
                 baseline = with_spec(graph, single) if batch == 1 else trace_onnx(network, single)
@@ -109,7 +132,7 @@ def export_model(
         else:
             write_torchscript(network, spec, temporary)
         notes.append(check_file(temporary, spec, reference))
-    return ExportResult(target, spec, tuple(notes))
+    return ExportResult(target, spec, tuple(notes), real)
 
 
 def _check_request(

@@ -19,10 +19,11 @@ from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
+from edgedet.other_tools import refuse_yolo_checkpoint
 from edgedet.records import digest
 from edgedet.spec import Size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,8 @@ class Checkpoint:
     ranges: dict[str, float] = field(default_factory=dict)  # Learned by --qat.
     best_threshold: float | None = None  # The score with the best F1 in validation.
     trained_size: Size | None = None  # The input size, if edgedet trained these weights.
+    dataset: str | None = None  # The absolute path of the data that it was trained on.
+    holdout: int | None = None  # The version of the rule that held images out of unsplit data.
     resume: dict[str, Any] | None = None
 
 
@@ -90,6 +93,7 @@ def download(url: str, what: str) -> Path:
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
     file = require_file(path, "checkpoint")
+    refuse_yolo_checkpoint(file)
     try:
         with (
             torch.serialization.safe_globals(_stand_ins()),
@@ -122,15 +126,17 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     own = lookup(content, "meta.edgedet")
     if own is None:
         return Checkpoint(weights=weights, classes=classes)
-    if lookup(own, "format") != FORMAT_VERSION:
+    if lookup(own, "format") not in range(1, FORMAT_VERSION + 1):
         raise EdgedetError(
             f"{file} has checkpoint format {lookup(own, 'format')}, and this edgedet reads "
-            f"{FORMAT_VERSION}. Upgrade edgedet."
+            f"up to {FORMAT_VERSION}. Upgrade edgedet."
         )
     settings = json.loads(own["settings"])
-    # In a file with no such entry, a preset that has no published weights shows that we trained it.
-    ours = own["preset"] not in (None, *TORCHVISION)
-    trained_size = own.get("trained_size", lookup(settings, "input_size") if ours else None)
+    if own["format"] == 1:
+        # Only training can have made the weights of a preset that has no published ones.
+        trained = own["preset"] not in (None, *TORCHVISION)
+        own = {"holdout": 1, "trained_size": settings["input_size"] if trained else None, **own}
+    trained_size = own.get("trained_size")
     return Checkpoint(
         weights=weights,
         classes=classes,
@@ -139,6 +145,8 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         ranges=own["ranges"],
         best_threshold=own.get("best_threshold"),
         trained_size=(trained_size[0], trained_size[1]) if trained_size else None,
+        dataset=own.get("dataset"),
+        holdout=own.get("holdout"),
         resume=content.get("resume"),
     )
 
@@ -153,6 +161,8 @@ def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
         "ranges": checkpoint.ranges,
         "best_threshold": checkpoint.best_threshold,
         "trained_size": checkpoint.trained_size,
+        "dataset": checkpoint.dataset,
+        "holdout": checkpoint.holdout,
     }
     # A weight that several levels share is stored once.
     plain = {x.data_ptr(): x.cpu().contiguous() for x in checkpoint.weights.values()}

@@ -6,11 +6,12 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 from edgedet.engine.onnx_header import Shapes, read_header
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
+from edgedet.other_tools import refuse_yolo_checkpoint
 from edgedet.spec import ONNX_KEY, TORCHSCRIPT_FILE, ModelSpec
 
 ModelKind = Literal["onnx", "torchscript", "plan"]
@@ -45,11 +46,16 @@ def model_kind(path: PathLike) -> ModelKind:
     if is_plan(head):
         return "plan"
     if head.startswith(b"\x80\x02"):  # A pickle, as PyTorch wrote before version 1.6.
-        raise EdgedetError(f"{file} is a PyTorch checkpoint, not an exported model.\n{_EXPORT}")
+        _refuse_checkpoint(file)
     for (offset, signature), what in _MISTAKES.items():
         if head.startswith(signature, offset):
             raise EdgedetError(f"{file} is {what}, not a model.\n{_GIVE}")
     raise EdgedetError(f"{file} is not a model file.\n{_GIVE}")
+
+
+def _refuse_checkpoint(file: Path) -> NoReturn:
+    refuse_yolo_checkpoint(file)
+    raise EdgedetError(f"{file} is a PyTorch checkpoint, not an exported model.\n{_EXPORT}")
 
 
 def read_spec(path: PathLike) -> ModelSpec:
@@ -147,5 +153,5 @@ def _archived_spec(file: Path) -> bytes:
     if "constants.pkl" in names:
         raise _foreign(file, "a TorchScript")
     if "data.pkl" in names:
-        raise EdgedetError(f"{file} is a PyTorch checkpoint, not an exported model.\n{_EXPORT}")
+        _refuse_checkpoint(file)
     raise EdgedetError(f"{file} is a zip archive, not a model.\n{_GIVE}")

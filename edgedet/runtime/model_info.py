@@ -8,8 +8,14 @@ from typing import Any
 
 from edgedet.files import PathLike
 from edgedet.runtime.model_file import model_kind, read_spec
+from edgedet.spec import DEFAULT_THRESHOLD
 
 _KINDS = {"onnx": "ONNX", "torchscript": "TorchScript", "plan": "TensorRT plan"}
+_GROUPS = {
+    "class": "within each class, so classes can overlap",
+    "level": "within each level",
+    "all": "across classes, so an object gets one class",
+}
 
 
 def describe_model(path: PathLike) -> dict[str, Any]:
@@ -29,17 +35,25 @@ def format_description(model: dict[str, Any]) -> str:
     size = "{}x{} (height x width)".format(*preprocess["size"])
     if preprocess["canvas"] != preprocess["size"]:
         size += ", padded to {}x{}".format(*preprocess["canvas"])
+    size += ", keeping the aspect ratio" if preprocess["keep_ratio"] else ", stretched"
+    if model["trained_size"]:
+        size += ", trained at {}x{}".format(*model["trained_size"])
+    threshold = f"{DEFAULT_THRESHOLD:g}, the default: the model carries none of its own"
+    if model["best_threshold"] is not None:
+        threshold = f"{model['best_threshold']:g}, which had the best F1 in training"
+    tools = [f"{key} {value}" for key, value in model["built_with"].items() if key != "source"]
     rows = {
         "File": f"{model['file']} ({_KINDS[model['kind']]}, {model['bytes'] / 1e6:.1f} MB)",
         "Family": model["family"],
         "Precision": model["precision"],
-        "Size": size
-        + (", keeping the aspect ratio" if preprocess["keep_ratio"] else ", stretched"),
+        "Size": size,
         "Batch": str(model["batch"]),
         "Classes": f"{len(model['classes'])}: {', '.join(model['classes'])}",
         "Boxes": f"up to {selection['max_per_img']}, with scores above {selection['score_thr']:g}",
-        "NMS": f"{model['nms']}, at IoU {selection['iou_thr']:g}",
-        "Built with": ", ".join(f"{k} {v}" for k, v in model["built_with"].items()) or "unknown",
+        "Threshold": threshold,
+        "NMS": f"{model['nms']}, at IoU {selection['iou_thr']:g}, "
+        + _GROUPS[selection["nms_group"]],
+        "Built with": ", ".join(tools) or "unknown",
     }
     return "\n".join(f"{name:<12}{printable(text)}" for name, text in rows.items())
 

@@ -12,13 +12,15 @@ import torch
 
 from edgedet.analysis.log_plot import plot_training
 from edgedet.config.load import is_preset, load_settings
+from edgedet.config.model import ModelConfig
 from edgedet.config.presets import TORCHVISION
 from edgedet.config.read_model import read_model
 from edgedet.config.read_training import read_training
 from edgedet.config.settings import Options, parse_options
 from edgedet.config.training import TrainConfig
 from edgedet.data.dataset import Dataset, Split
-from edgedet.data.loader import BatchMaker, DataOrder, load_batches
+from edgedet.data.holdout import HOLDOUT
+from edgedet.data.loader import BatchMaker, DataOrder, fit_workers, load_batches
 from edgedet.data.read import load_dataset
 from edgedet.data.summary import summary_table
 from edgedet.errors import EdgedetError
@@ -27,15 +29,15 @@ from edgedet.models.checkpoint import open_checkpoint
 from edgedet.models.detector import Model
 from edgedet.models.weights_file import Checkpoint, read_checkpoint
 from edgedet.quantize.simulate import SimulatedModel
-from edgedet.records import digest
+from edgedet.spec import Size
 from edgedet.terminal import console
-from edgedet.train.fit import describe_anchor_fit
+from edgedet.train.fit import describe_anchor_fit, most_boxes
 from edgedet.train.initial import load_initial_weights
 from edgedet.train.learner import Learner
 from edgedet.train.loop import Run
 from edgedet.train.processes import Processes, join_processes
 from edgedet.train.qat import prepare_qat
-from edgedet.train.run_settings import fingerprint, new_settings, resumed_settings
+from edgedet.train.run_settings import new_settings, resumed_settings, run_identity
 from edgedet.train.schedule import Schedule
 from edgedet.train.work_dir import WorkDir
 
@@ -75,15 +77,21 @@ def train(
         settings, dataset = load_settings(cfg), load_dataset(data)
         processes.from_first(lambda: stack.enter_context(folder.locked(resume)))
         last = read_checkpoint(folder.last) if processes.from_first(folder.last.exists) else None
-        identity = {"data": fingerprint(dataset.train), "seed": seed or 0, "qat": qat}
-        identity["config"] = None if is_preset(cfg) else digest(settings)
         start: Checkpoint | None
         if last is not None:
             start, init = last, folder.last
-            settings, identity = resumed_settings(last, folder, cfg, options, identity, seed)
         else:
             init = init or options.get("load_from", settings.get("load_from"))
             start = open_checkpoint(cfg, init) if init or str(cfg) in TORCHVISION else None
+        holdout = HOLDOUT
+        if start and (last or qat) and start.holdout and start.holdout != HOLDOUT:
+            holdout = start.holdout  # Or it would be validated on images that it was trained on.
+            dataset = load_dataset(data, holdout=holdout)
+
+        identity = run_identity(cfg, settings, dataset, seed or 0, qat)
+        if last is not None:
+            settings, identity = resumed_settings(last, folder, cfg, options, identity, seed)
+        else:
             settings = new_settings(cfg, settings, dataset, options, start, qat)
 
         config, order = _share_batch(read_training(settings), dataset.train, identity, processes)
@@ -98,7 +106,16 @@ def train(
 
         steps = config.loop.length * (order.steps_per_epoch if config.loop.by_epoch else 1)
         schedule = Schedule(config.schedulers, order.steps_per_epoch, steps)
-        preset = str(cfg) if is_preset(cfg) else None
+        template = Checkpoint(
+            weights={},
+            classes=classes,
+            preset=str(cfg) if is_preset(cfg) else None,
+            settings=settings,
+            best_threshold=last.best_threshold if last else None,
+            trained_size=_trained_size(model.config, dataset.train),
+            dataset=str(Path(data).resolve()),
+            holdout=holdout,
+        )
         run = Run(
             learner=Learner(model, config, schedule, processes),
             schedule=schedule,
@@ -106,7 +123,7 @@ def train(
             val=dataset.val,
             folder=folder,
             processes=processes,
-            template=Checkpoint(weights={}, classes=classes, preset=preset, settings=settings),
+            template=template,
             identity=identity,
         )
         run.start(last)
@@ -115,7 +132,8 @@ def train(
         maker = BatchMaker(dataset.train, order, config.loading, model.config)
         shares = order.shares(range(run.step, steps), processes.rank, processes.count)
         pin = processes.device.type == "cuda"
-        run.train(load_batches(maker, shares, workers=_workers(config, processes), pin=pin))
+        workers = _workers(config, processes, maker)
+        run.train(load_batches(maker, shares, workers=workers, pin=pin))
         if processes.first:
             plot_training(folder.log, folder.curves)
         return TrainResult(folder.best, folder.last, run.best)
@@ -140,11 +158,26 @@ def _share_batch(
     return config, DataOrder(split, loading, size, identity["seed"])
 
 
-def _workers(config: TrainConfig, processes: Processes) -> int:
+def _trained_size(config: ModelConfig, split: Split) -> Size:
+    """Return the input size, turned as a config's test pipeline turns it for most of the images."""
+    height, width = config.input.size
+    turns = config.input.keep_ratio and not config.input.fixed
+    mostly_tall = (split.sizes[:, 0] > split.sizes[:, 1]).mean() > 0.5
+    return (width, height) if turns and mostly_tall else (height, width)
+
+
+def _workers(config: TrainConfig, processes: Processes, maker: BatchMaker) -> int:
     if processes.device.type == "cpu":
         return 0  # They would only take cores from the network.
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(config.loading.num_workers, cores)
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # The processes on this machine.
+    wanted = min(config.loading.num_workers, (os.cpu_count() or 1) // neighbours)
+    workers = fit_workers(wanted, maker.batch_bytes(processes.count), neighbours)
+    if workers < wanted and processes.first:
+        console.print(
+            f"Loading with {workers} workers, not {wanted}, as shared memory is short. "
+            "In Docker, --shm-size=1g gives more."
+        )
+    return workers
 
 
 def _print_plan(dataset: Dataset, origin: str, run: Run, order: DataOrder) -> None:
@@ -152,6 +185,12 @@ def _print_plan(dataset: Dataset, origin: str, run: Run, order: DataOrder) -> No
     height, width = config.input.size
     console.print(summary_table(dataset))
     console.print(describe_anchor_fit(config, dataset.train))
+    rules = config.second.test if config.second else config.test
+    limit, fullest = rules.to_spec().max_per_img, most_boxes(dataset.train)
+    grouping = "across classes" if rules.nms.class_agnostic else "within each class"
+    console.print(f"Up to {limit} boxes an image, with NMS {grouping}.")
+    if fullest > limit:
+        console.print(f"An image has {fullest} objects. Raise max_per_img in model.test_cfg.")
     console.print(
         f"Input {height}x{width}; {schedule.steps / schedule.steps_per_epoch:.4g} epochs of "
         f"{schedule.steps_per_epoch} steps of {order.batch_size} images, "

@@ -1,24 +1,26 @@
-"""Fits a preset to a dataset: its input size, crops, anchors, pace and the length of its run."""
+"""Fits a preset to a dataset: its input size, crops, anchors, NMS, pace and its run's length."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torchvision.ops import box_iou
 
 from edgedet.config import objective
 from edgedet.config.model import ModelConfig
-from edgedet.config.parts import Anchors
+from edgedet.config.parts import Anchors, TestRules
 from edgedet.config.read_model import read_model
 from edgedet.config.read_training import read_training
 from edgedet.config.settings import Settings, lookup, with_options
 from edgedet.data.dataset import Split
 from edgedet.models import boxes as box_ops
 from edgedet.models.anchors import base_anchors
-from edgedet.spec import Size
+from edgedet.spec import MAX_DETECTIONS, Size
 
 _LONG_SIDES = (448, 640)  # The range of the input's long side.
 _SMALL_BOX = 24  # Pixels. The input grows until three quarters of each class's boxes reach it.
@@ -27,6 +29,9 @@ _GOOD_IOU = 0.5
 _FEWEST_STEPS = 1000
 _MOST_EPOCHS = 300
 _MANY_BOXES, _SLOWEST_BACKBONE = 1000, 0.2
+_OVERLAPPING_SHARE = 0.02  # Of a class's boxes: the most that NMS across classes may cost.
+_BOX_ROOM = 2  # The limit on an image's boxes, as a multiple of the fullest training image's.
+_ANCHORS_PER_BOX = 10  # About so many score well on one object, and all are candidates for NMS.
 _BACKBONE_RATE = "optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult"
 _CROP = "train_dataloader.dataset.pipeline.0.size"
 
@@ -52,6 +57,7 @@ def fit_preset(
         head = "rpn_head" if lookup(settings, "model.rpn_head") else "bbox_head"
         anchors = _fit_anchors(config.head.anchor_generator, sides)
         fitted |= {f"model.{head}.anchor_generator.{key}": value for key, value in anchors.items()}
+    fitted |= _fit_selection(config, split)
     # On few objects, a backbone that learns fast forgets all but those.
     pace = float(np.clip(len(sides) / _MANY_BOXES, _SLOWEST_BACKBONE, 1))
     fitted[_BACKBONE_RATE] = round(lookup(settings, _BACKBONE_RATE) * pace, 3)
@@ -76,6 +82,52 @@ def _input_size(split: Split) -> list[int]:
     # It takes the shape of nine images in ten, so a mix of wide and tall ones gives a square.
     shape = np.quantile(split.sizes / long[:, None], 0.9, axis=0)
     return [_multiple(side * share) for share in shape]
+
+
+def most_boxes(split: Split) -> int:
+    """Return the number of objects in the fullest image."""
+    return int(np.bincount(split.box_images[~split.ignore]).max(initial=0))
+
+
+def _fit_selection(config: ModelConfig, split: Split) -> dict[str, Any]:
+    """Return the settings that say how many boxes an image may hold, and how NMS groups them."""
+    limit = min(math.ceil(most_boxes(split) * _BOX_ROOM / 100) * 100, MAX_DETECTIONS)
+
+    def room(section: str, rules: TestRules, boxes: int, candidates: int) -> dict[str, Any]:
+        fitted = {f"model.{section}.max_per_img": max(rules.max_per_img, boxes)}
+        if rules.nms_pre > 0:
+            fitted[f"model.{section}.nms_pre"] = max(rules.nms_pre, candidates)
+        return fitted
+
+    if config.proposals_only:
+        return room("test_cfg.rpn", config.test, limit, limit * _ANCHORS_PER_BOX)
+    section, rules = "test_cfg", config.test
+    if config.second:
+        section, rules = "test_cfg.rcnn", config.second.test
+    fitted = room(section, rules, limit, limit * _ANCHORS_PER_BOX)
+    if config.second and limit > rules.max_per_img:  # Only a proposal can become a box.
+        proposals = min(limit * 3 // 2, MAX_DETECTIONS)
+        candidates = limit * _ANCHORS_PER_BOX
+        fitted |= room("test_cfg.rpn", config.test, proposals, candidates)
+        fitted |= room("train_cfg.rpn_proposal", config.test, proposals, candidates)
+    overlap = _classes_overlap(split, rules.nms.iou_threshold)
+    fitted[f"model.{section}.nms.class_agnostic"] = len(split.classes) > 1 and not overlap
+    return fitted
+
+
+def _classes_overlap(split: Split, iou_thr: float) -> bool:
+    """Whether NMS across classes would remove true boxes, as of a rider and a bicycle."""
+    covered = np.zeros(len(split.classes), int)
+    for start, stop in itertools.pairwise(split.offsets.tolist()):
+        real = ~split.ignore[start:stop]
+        labels = split.labels[start:stop][real]
+        boxes = torch.from_numpy(split.boxes[start:stop][real])
+        for label in np.unique(labels):
+            iou = box_iou(boxes[labels == label], boxes[labels != label])
+            covered[label] += int((iou > iou_thr).any(1).sum())
+    totals = np.bincount(split.labels[~split.ignore], minlength=len(split.classes))
+    # A single pair is taken for one object that was labelled twice.
+    return bool(((covered > 1) & (covered > totals * _OVERLAPPING_SHARE)).any())
 
 
 def _tested_boxes(config: ModelConfig, split: Split) -> torch.Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchvision.models import get_model_weights
 
 from edgedet.config import parts
+from edgedet.data.classes import find_classes
 from edgedet.errors import EdgedetError
 from edgedet.export.fuse import fuse_batch_norms
 from edgedet.models.backbones import TimmBackbone
@@ -107,7 +108,7 @@ def _load_detector(model: Model, classes: tuple[str, ...], source: Checkpoint, n
         fuse_batch_norms(model)
     weights, own = dict(source.weights), model.state_dict()
     before = as_names(source.classes)
-    shared = [(new, before.index(name)) for new, name in enumerate(classes) if name in before]
+    shared = [(classes.index(new), old) for new, old in find_classes(classes, before).items()]
     names = {module: name for name, module in model.named_modules()}
     for layer, groups, width in model.class_layers():
         for key in (f"{names[layer]}.weight", f"{names[layer]}.bias"):

@@ -6,11 +6,12 @@ import hashlib
 from typing import Any
 
 from edgedet.config.load import is_preset, with_class_count
-from edgedet.config.settings import Settings, differences, with_options
+from edgedet.config.settings import Settings, differences, lookup, with_options
 from edgedet.data.dataset import Dataset, Split
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.models.weights_file import Checkpoint
+from edgedet.records import digest
 from edgedet.train.fit import fit_preset
 from edgedet.train.qat import qat_options
 from edgedet.train.work_dir import WorkDir
@@ -32,7 +33,8 @@ def new_settings(
         kept = ("model", "input_size", "train_dataloader") if qat else ("model",)
         settings = {**settings, **{section: start.settings[section] for section in kept}}
         if qat:
-            options = {section: settings[section] for section in kept[1:]} | options
+            same = (*kept[1:], "model.test_cfg")
+            options = {key: lookup(settings, key) for key in same} | options
     settings = with_class_count(settings, len(dataset.classes))
     if is_preset(cfg):
         settings = fit_preset(settings, dataset.train, options, trained=start is not None)
@@ -63,6 +65,8 @@ def resumed_settings(
         problem = f"is of {last.preset or 'a config file'}"
     elif stored["data"] != asked["data"]:
         problem = "was trained on other images or labels"
+    elif stored.get("val", asked["val"]) != asked["val"]:
+        problem = "was validated on other images or labels, so its best score would not compare"
     elif stored["config"] != asked["config"]:
         problem = f"began with other settings than {cfg} now has"
     elif seed not in (None, stored["seed"]):
@@ -72,15 +76,30 @@ def resumed_settings(
     elif any(differences(with_options(last.settings, fixed), last.settings, "")):
         problem = "has other settings than these options give"
     else:
-        return with_options(last.settings, options), stored
+        return with_options(last.settings, options), {"val": asked["val"], **stored}
     raise EdgedetError(
         f"Cannot resume: the run in {folder.path} {problem}.\n"
         "Repeat its command, or start a new run from its weights with --init."
     )
 
 
+def run_identity(
+    cfg: PathLike, settings: Settings, dataset: Dataset, seed: int, qat: bool
+) -> dict[str, Any]:
+    """Return what must not change when the run is resumed."""
+    # A score also depends on the boxes' areas and crowd flags.
+    scored = fingerprint(dataset.val).encode() + dataset.val.truth.tobytes()
+    return {
+        "data": fingerprint(dataset.train),
+        "val": hashlib.sha256(scored).hexdigest(),
+        "config": None if is_preset(cfg) else digest(settings),
+        "seed": seed,
+        "qat": qat,
+    }
+
+
 def fingerprint(split: Split) -> str:
-    """Identify the training data. The paths are left out, so that it may be moved."""
+    """Identify a split. The paths are left out, so that it may be moved."""
     total = hashlib.sha256(repr(split.classes).encode())
     for array in (split.sizes, split.offsets, split.boxes, split.labels):
         total.update(array.tobytes())

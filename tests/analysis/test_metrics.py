@@ -174,3 +174,39 @@ def test_class_names_stay_text_in_the_table_and_the_plot(split, tmp_path):
     legend = [label.get_text() for label in figure.axes[0].get_legend().get_texts()]
     assert all(any(label.startswith(name) for label in legend) for name in split.classes)
     assert (tmp_path / "pr.png").read_bytes().startswith(b"\x89PNG")
+
+
+def one_image(split, labels):
+    """Return a split of one image, with a small box for each of the labels."""
+    corners = np.stack(np.divmod(np.arange(len(labels)), 10), 1) * 4
+    truth = np.hstack([corners, np.tile([3.0, 3, 9, 0], (len(labels), 1))])
+    names = tuple(f"class{label}" for label in range(max(labels) + 1))
+    return replace(
+        split.subset(np.array([0])),
+        classes=names,
+        category_ids=tuple(range(len(names))),
+        offsets=np.array([0, len(labels)]),
+        boxes=np.float32(np.hstack([corners, corners + 3])),
+        labels=np.int64(labels),
+        ignore=np.zeros(len(labels), bool),
+        truth=truth,
+    )
+
+
+def test_ap_counts_every_box_where_an_image_has_over_100_of_a_class(split):
+    crowded = one_image(split, [0] * 180)
+    summary = evaluate_detections(crowded, perfect(crowded)).summary
+    assert (summary["AP"], summary["AR@100"]) == pytest.approx((1, 100 / 180))
+    assert list(summary) == KEYS
+
+
+@pytest.mark.parametrize(("count", "drawn"), [(12, 12), (30, 20)])
+def test_the_plot_shows_the_worst_classes(split, tmp_path, count, drawn):
+    from edgedet.analysis.pr_plot import plot_precision_recall
+
+    split = one_image(split, [*range(count - 1), *range(count)])  # The last is also the rarest.
+    all_but_last = found(split, split.boxes[:-1], [0.9] * (2 * count - 2), split.labels[:-1])
+    figure = plot_precision_recall(evaluate_detections(split, [all_but_last]), tmp_path / "pr.png")
+    lines = [line for line in figure.axes[0].lines if line.get_label().startswith("class")]
+    assert lines[0].get_label() == f"class{count - 1} 0.000"
+    assert len({(line.get_color(), line.get_linestyle()) for line in lines}) == drawn
