@@ -22,6 +22,7 @@ PATIENCE_S = 30  # The same, for one that is being opened, or whose frames are s
 _RTSP_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # Lost UDP packets smear frames.
     "allowed_media_types": "video",
+    "probesize": "32",  # Opens on the first frame: the server has already described the stream.
 }
 _TEXT_FORMATS = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would render these as video.
 # EXIF orientations by the signs of a display matrix's a, b, c and d (ISO/IEC 14496-12).

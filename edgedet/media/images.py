@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -25,7 +25,7 @@ IMAGE_SUFFIXES = frozenset(
 MAX_PIXELS = 175_000_000  # Just under the size at which Pillow refuses a file by itself.
 
 _WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
-_ENOUGH_CONTRAST = 0.5  # Samples that span less of their white level than this are stretched.
+_ENOUGH_CONTRAST = 0.8  # Samples that span less of their white level than this are stretched.
 _OUTLIERS = 1e-4  # The share of samples, at each end, that may be dead or hot pixels.
 _PREVIEW_OR_MASK = 0b101  # In a TIFF page's NewSubfileType.
 
@@ -78,6 +78,10 @@ def to_8_bits(samples: np.ndarray) -> np.ndarray:
 
     A file does not say how many of its 16 bits the sensor filled, or where a thermal band lies.
     """
+    if samples.dtype.kind != "f" and samples.min() >= 0 and samples.max() < 2**16:
+        for factor in (1, 256, 257):  # An 8-bit image that was only saved with more.
+            if samples.max() <= 255 * factor and not (samples % factor).any():
+                return (samples // factor).astype(np.uint8)
     values = np.nan_to_num(samples.astype(np.float32), posinf=0, neginf=0)
     low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
     if low == high:
@@ -197,11 +201,12 @@ def _pages(image: Image.Image) -> Iterator[Image.Image]:
 def _decode(image: Image.Image, data: bytes) -> np.ndarray:
     """Return the current page as upright BGR. `data` is the file, if that page is its first."""
     # Pillow keeps only the high byte of 16-bit colour, which is black for a 10-bit sensor.
-    deep = data and image.mode in ("RGB", "RGBA") and re.search(";16[BLN]|, 65535", str(image.tile))
-    if deep and image.format in ("PNG", "TIFF", "PPM"):
+    layout = str(getattr(image, "tile", ""))
+    is_deep_colour = image.mode in ("RGB", "RGBA") and re.search(";16[BLN]|, 65535", layout)
+    if data and is_deep_colour and image.format in ("PNG", "TIFF", "PPM"):
         import av
 
-        codec = av.CodecContext.create(image.format.lower(), "r")
+        codec = cast("av.VideoCodecContext", av.CodecContext.create(image.format.lower(), "r"))
         with suppress(av.FFmpegError):  # It lacks some of TIFF's layouts.
             for frame in codec.decode(av.Packet(data)):
                 colours = to_8_bits(frame.to_ndarray(format="rgb48le"))

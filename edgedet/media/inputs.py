@@ -165,7 +165,7 @@ def _by_content(path: str) -> Input | None:
     try:
         with Image.open(path) as image:
             kind = image.format
-        if kind == "JPEG":  # A photo's may hold previews, and it takes long to look through all.
+        if kind == "JPEG":  # Looking through every photo for a second frame would take long.
             if named_as_image or not is_motion_jpeg(path):
                 return Input("image", path, path, frames=1)
         elif kind != "MPEG":  # Pillow knows MPEG video, but cannot read it.

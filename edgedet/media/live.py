@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from typing import TypeAlias
@@ -158,33 +158,36 @@ def read_stream(address: str, name: str) -> Connection:
                 raise EdgedetError(f"{name} is a file, but answered too late. Run it again.")
             decoder = Decoder(container, name, live=True)
             try:
-                yield from _keep_up(container, decoder)
+                yield from _keep_up(_packets(container, decoder, timeout_s), decoder)
                 return
-            except (av.FFmpegError, TimeoutError) as error:
-                reason = describe(error) if isinstance(error, av.FFmpegError) else "no new frames"
-                silent = isinstance(error, av.error.ExitError)
+            except av.FFmpegError as error:
+                reason, silent = describe(error), isinstance(error, av.error.ExitError)
         if not silent or decoder.count >= _FEW:
             break
     # Raised out here, so that FFmpeg's error, which holds the password, is not its context.
     raise EdgedetError(f"Lost {name}: {reason}.")
 
 
-def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
+def _packets(container: InputContainer, decoder: Decoder, timeout_s: float) -> Iterator[av.Packet]:
+    """Yield the video's packets, and time out as FFmpeg does when they stop."""
+    asked = time.monotonic()
+    for packet in container.demux():
+        # FFmpeg's own timeout is put off by sound, and once by the frame that its parser held.
+        if time.monotonic() - asked > timeout_s:
+            raise av.error.ExitError(0, "timed out")
+        if packet.stream is decoder.stream and packet.size:
+            yield packet
+            asked = time.monotonic()
+
+
+def _keep_up(packets: Iterator[av.Packet], decoder: Decoder) -> Connection:
     """Decode a stream's packets as they come, and leave out those that would add to the delay."""
-    kind = container.format.name
-    opened = due = idle_since = alive = time.monotonic()
-    previous, gap, backlog, current = None, 0.0, 0.0, False
-    stalled = False  # Whether the last packet gave nothing.
+    kind = decoder.stream.container.format.name
+    opened = due = idle_since = time.monotonic()
+    previous, shift, backlog, current = None, None, 0.0, False
     # Some decoders paint on grey until the first keyframe. H.264's does not, and may never get one.
     skipping = decoder.stream.codec_context.name != "h264"
-    for packet in container.demux():
-        # Sound, or packets that give no picture, keep FFmpeg's own timeout from running out.
-        limit = PATIENCE_S if decoder.count < _FEW else max(STALL_S, 3 * gap)
-        if stalled and time.monotonic() - alive > limit:
-            raise TimeoutError
-        stalled = True
-        if packet.stream is not decoder.stream or not packet.size:
-            continue
+    for packet in packets:
         gap = decoder.interval
         if previous is not None and packet.dts is not None and packet.dts > previous:
             gap = decoder.seconds(packet.dts - previous)
@@ -198,7 +201,6 @@ def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
         skipping = backlog > _MAX_BACKLOG_S or (skipping and not packet.is_keyframe)
         if skipping:
             if current:
-                alive, stalled = time.monotonic(), False
                 yield None
             continue
         arrived = time.monotonic()
@@ -206,10 +208,15 @@ def _keep_up(container: InputContainer, decoder: Decoder) -> Connection:
         current |= arrived - idle_since > _WAITED_S or arrived - opened > _MAX_BACKLOG_S
         decoded = decoder.decode(packet)
         idle_since = time.monotonic()
-        if decoded:
-            alive, stalled = idle_since, False
         if current:
             backlog += idle_since - arrived
-            for picture in decoded:
-                # Motion JPEG carries no times: FFmpeg would make up 25 frames a second.
-                yield picture._replace(time=arrived) if "jpeg" in kind else picture
+        elif decoder.count > 1 or not (kind == "rtsp" or "jpeg" in kind):
+            continue  # Those two open on their first frame, and the next may be seconds away.
+        for picture in decoded:
+            # Motion JPEG carries no times: FFmpeg would make up 25 frames a second.
+            if picture.time is None or "jpeg" in kind:
+                yield picture._replace(time=arrived)
+                continue
+            if shift is None:  # So that the times of a second opening go on from the first's.
+                shift = arrived - picture.time
+            yield picture._replace(time=picture.time + shift)

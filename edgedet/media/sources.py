@@ -14,7 +14,7 @@ from edgedet.errors import EdgedetError
 from edgedet.media.frames import Frame, queue_depth
 from edgedet.media.gstreamer import read_pipeline
 from edgedet.media.inputs import Input, Sources, find_inputs
-from edgedet.media.live import LiveFeed, read_stream
+from edgedet.media.live import Connection, LiveFeed, read_stream
 from edgedet.media.recorded import read_files
 from edgedet.media.video import spread
 
@@ -96,7 +96,7 @@ class Source:
         self.close()
 
     def _feed(self, item: Input) -> LiveFeed:
-        connect = partial(read_stream, item.address, item.name)
+        connect: Callable[[], Connection] = partial(read_stream, item.address, item.name)
         if item.kind == "pipeline":
             connect = partial(read_pipeline, item.address)
         problems = self.problems if len(self.inputs) > 1 else None

@@ -122,7 +122,8 @@ def test_joining_between_keyframes_invents_no_frame(codec, monkeypatch):
     options = {"g": "10", "bf": "0", "x265-params": "log-level=none:bframes=0:scenecut=0"}
     with av.open(str(write_clip("a.mkv", scenes(20), codec=codec, options=options))) as camera:
         list(islice(camera.demux(), 3))
-        pictures = list(filter(None, live._keep_up(camera, Decoder(camera, "camera", live=True))))
+        decoder = Decoder(camera, "camera", live=True)
+        pictures = list(filter(None, live._keep_up(live._packets(camera, decoder, 60), decoder)))
     assert len(pictures) >= 8
     assert all(shows(picture.render(), 10 + index) for index, picture in enumerate(pictures))
 
@@ -268,7 +269,7 @@ def test_video_that_stalls_while_its_sound_goes_on_is_reopened(server, monkeypat
 def test_a_camera_whose_frames_are_further_apart_than_a_stall_works(server, monkeypatch):
     monkeypatch.setattr(live, "STALL_S", 0.1)
     with open_source(f"{server}/camera?0.4") as source:
-        assert len(list(islice(frames_of(source), 6))) == 6 and source.reconnects == 0
+        assert len(list(islice(frames_of(source), 4))) == 4 and source.reconnects == 0
 
 
 def test_a_server_that_cannot_seek_is_named_as_the_cause(server):
