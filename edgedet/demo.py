@@ -48,7 +48,7 @@ def run_demo(folder: PathLike = "runs/demo", *, train: bool = False) -> DemoResu
     """Run the shipped checkpoint, or with `train` a new one, on the best back end present.
 
     The model is profiled in a new process, so that the memory and the cold start are the
-    detector's own. A script must therefore call this under `if __name__ == "__main__":`.
+    detector's own.
     """
     folder = Path(folder)
     source, video = folder / "scenes.mp4", folder / "annotated.mp4"

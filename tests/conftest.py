@@ -4,9 +4,15 @@ from pathlib import Path
 
 import pytest
 
+import edgedet  # noqa: F401 (It turns telemetry off, also for tests that import ONNX Runtime.)
+
 # The device side's tests also run in a plain install, which has no PyTorch.
 if not find_spec("torch"):
     collect_ignore = ["config", "export", "models", "quantize", "train"]
+elif find_spec("yapf"):  # Tests import MMEngine too, and workers would race for yapf's cache.
+    from edgedet.config.mmengine_files import import_yapf
+
+    import_yapf()
 
 
 def _has_gpu():
@@ -27,7 +33,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def test_data():
-    """The folder of real datasets, videos, logs and MMDetection's reference outputs."""
+    """The folder of real datasets, videos and logs."""
     folder = os.environ.get("EDGEDET_TEST_DATA")
     if not folder:
         pytest.skip("EDGEDET_TEST_DATA is not set")

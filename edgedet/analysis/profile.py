@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
+import sys
+import tempfile
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from edgedet import output_kinds
@@ -17,6 +19,7 @@ from edgedet.files import PathLike, atomic_write, require_outputs
 from edgedet.runtime.model_file import model_kind, read_spec
 
 _NOT_SOURCES = {".json", ".onnx", ".plan", ".engine", ".torchscript", ".pt", ".pth"}
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _work; _work()"
 
 
 def profile(
@@ -28,8 +31,7 @@ def profile(
 ) -> list[Profile]:
     """Return a profile for each model, and those in each saved report (*.json), in order.
 
-    Each model runs in a new process, so that it starts cold and its memory is its own. A script
-    must therefore call this under `if __name__ == "__main__":`.
+    Each model runs in a new process, so that it starts cold and its memory is its own.
     """
     # Not at the top: the new process imports this module, and must not have NumPy loaded yet.
     from edgedet.analysis.profile_plot import check_plot_name, plot_profiles
@@ -80,32 +82,27 @@ def _inputs(paths: Sequence[PathLike], options: ProfileOptions) -> list[PathLike
 
 
 def _isolated(path: PathLike, options: ProfileOptions) -> Profile:
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(sender, path, options))
-    worker.start()
-    sender.close()
-    try:
-        result = receiver.recv()
-    except EOFError:
-        worker.join()
-        raise EdgedetError(
-            f"The process that timed {path} ended with status {worker.exitcode}.\n"
-            "If memory ran out, close other programs, or use a smaller size or batch."
-        ) from None
-    finally:
-        worker.kill()
-        worker.join()
-        receiver.close()
+    """Not by `multiprocessing`, which would run the calling script again, imports and all."""
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "answer")  # Not stdout, to which native libraries also write.
+        command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
+        status = subprocess.run(command, input=pickle.dumps((path, options, answer))).returncode
+        if status or not answer.exists():
+            raise EdgedetError(
+                f"The process that timed {path} ended with status {status}.\n"
+                "If memory ran out, close other programs, or use a smaller size or batch."
+            )
+        result = pickle.loads(answer.read_bytes())
     if isinstance(result, Exception):
         raise result
     return result
 
 
-def _work(sender: Connection, path: PathLike, options: ProfileOptions) -> None:
+def _work() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would log to stderr.
+    path, options, answer = pickle.load(sys.stdin.buffer)
     try:
-        sender.send(profile_model(path, options))
+        answer.write_bytes(pickle.dumps(profile_model(path, options)))
     except (EdgedetError, OSError) as error:
-        sender.send(error)
+        answer.write_bytes(pickle.dumps(error))

@@ -24,11 +24,11 @@ _KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape")
 
 def for_cpu(model: ModelProto) -> ModelProto:
     """Return the graph in uint8, int8 and FP32."""
-    return _Converter(_to_float32(model)).convert()
+    return _Converter(to_float32(model)).convert()
 
 
-def _to_float32(model: ModelProto) -> ModelProto:
-    """CPUs have no FP16 arithmetic to speak of."""
+def to_float32(model: ModelProto) -> ModelProto:
+    """Return the graph with FP32 wherever it has FP16, its outputs included."""
     index = GraphIndex(model)
     halves = [
         name for name, tensor in index.constants.items() if tensor.data_type == TensorProto.FLOAT16

@@ -13,7 +13,7 @@ import numpy as np
 
 from edgedet.runtime.cpu import CpuBackend, failure
 from edgedet.runtime.model_file import input_shapes, output_shapes, uses_plugins
-from edgedet.runtime.onnx_setup import default_threads, load_onnxruntime
+from edgedet.runtime.onnx_setup import default_threads, fp16_is_wrong, load_onnxruntime
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ def open_session(
 
 def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
     has_our_nodes = uses_plugins(spec)
-    if isinstance(model, Path) and not has_our_nodes and spec.precision != "int8":
+    widen = spec.precision == "fp16" and fp16_is_wrong()
+    if isinstance(model, Path) and not (has_our_nodes or widen or spec.precision == "int8"):
         # The usual case starts sooner without the onnx package. A path must be valid Unicode.
         return str(model) if str(model).isprintable() else model.read_bytes()
 
@@ -65,6 +66,10 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
         from edgedet.runtime.cpu_int8 import for_cpu
 
         graph = for_cpu(graph)
+    elif widen:
+        from edgedet.runtime.cpu_int8 import to_float32
+
+        graph = to_float32(graph)
     if has_our_nodes:
         from edgedet.engine.onnx_nodes import lower
 

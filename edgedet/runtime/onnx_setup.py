@@ -1,4 +1,4 @@
-"""The one place that imports ONNX Runtime, and the number of threads to give it."""
+"""The one place that imports ONNX Runtime, and what its releases need to run well."""
 
 from __future__ import annotations
 
@@ -35,6 +35,16 @@ def load_onnxruntime() -> ModuleType:
     if os.environ.get("ORT_DISABLE_TELEMETRY") != "0":
         onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def fp16_is_wrong() -> bool:
+    """Whether FP16 graphs must be widened to FP32 before they run.
+
+    Only on ARM does ONNX Runtime convolve in FP16, and before 1.19 it gets that wrong
+    (onnxruntime#18992). JetPack 6 has such a release.
+    """
+    major, minor = map(int, load_onnxruntime().__version__.split(".")[:2])
+    return platform.machine().lower() in ("aarch64", "arm64") and (major, minor) < (1, 19)
 
 
 def default_threads() -> int:
