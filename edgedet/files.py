@@ -141,6 +141,11 @@ def is_stream(path: PathLike) -> bool:
     return special or os.fspath(path) == "/dev/stdout"
 
 
+def is_temporary(path: PathLike) -> bool:
+    """Whether an open `atomic_write` gave out `path`, and so will rename or delete it."""
+    return Path(path) in _unfinished
+
+
 @contextmanager
 def atomic_write(
     path: PathLike, kind: Kind | None = None, *, earlier: list[Path] | None = None
@@ -158,7 +163,7 @@ def atomic_write(
     Raises:
         WriteError: If the disk is full.
     """
-    if is_stream(path) or Path(path) in _unfinished:
+    if is_stream(path) or is_temporary(path):
         yield Path(path)
         return
     target = Path(os.path.realpath(path))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from edgedet.files import PathLike, WriteError, is_stream, publish, unused_name
+from edgedet.files import PathLike, WriteError, is_stream, is_temporary, publish, unused_name
 from edgedet.output_kinds import Kind
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Recording:
             if self.name in ("-", "/dev/stdout"):
                 sys.stdout.flush()
                 self._file = FileIO(os.dup(1), "w")
-            elif self.direct:
+            elif self.direct or is_temporary(path):
                 self._file = FileIO(path, "w")
             else:
                 self._target.parent.mkdir(parents=True, exist_ok=True)

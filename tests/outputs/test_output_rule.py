@@ -18,6 +18,7 @@ from edgedet import files
 from edgedet.errors import EdgedetError
 from edgedet.files import atomic_write, require_folder, require_output, require_outputs
 from edgedet.media.images import IMAGE_SUFFIXES, read_image, writable_format, write_image
+from edgedet.media.writer import VideoWriter
 from edgedet.output_kinds import ANNOTATED_IMAGE, PLOT
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
@@ -122,6 +123,17 @@ def test_a_failure_keeps_the_earlier_result_and_leaves_nothing_else():
         temporary.write_text("half")
         raise RuntimeError("some other fault")
     assert contents() == before
+
+
+def test_a_video_inside_an_atomic_write_leaves_nothing_when_it_fails():
+    with (
+        pytest.raises(KeyboardInterrupt),
+        atomic_write("a.mp4", PLOT) as temporary,
+        VideoWriter(temporary) as video,
+    ):
+        video.write(PIXELS)
+        raise KeyboardInterrupt
+    assert not os.listdir()
 
 
 def test_only_what_a_killed_write_left_is_cleared():
