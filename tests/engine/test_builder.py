@@ -1,5 +1,6 @@
 """Real builds. TensorRT-RTX makes them with no GPU."""
 
+import logging
 import signal
 import subprocess
 import sys
@@ -21,8 +22,9 @@ from edgedet.engine.build_progress import run_monitored
 from edgedet.engine.builder import build_plan, choose_nms, load_builder
 from edgedet.engine.plan_file import MAX_NAME_BYTES, pack_spec, read_plan_spec
 from edgedet.errors import EdgedetError
-from edgedet.runtime.detector import Detector
+from edgedet.runtime.detector import Detector, parse_device
 from edgedet.runtime.gpu.cuda import gpu_available
+from edgedet.runtime.model_file import read_spec
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +195,58 @@ def test_a_missing_builder_is_explained(monkeypatch, tmp_path, packages, words):
 def test_an_unsupported_version_is_named(package, version):
     with pytest.raises(EdgedetError, match=f"{version} is not supported: edgedet needs"):
         trt.TensorRT(package, SimpleNamespace(__version__=version))
+
+
+def test_tensorrt_rtx_builds_for_stream_capture(plan, monkeypatch, tmp_path):
+    if not load_builder().is_rtx:
+        pytest.skip("needs TensorRT-RTX")
+    flags = []
+
+    def spy(api, config, *rest):
+        flags.append(config.get_flag(api.BuilderFlag.REQUIRE_USER_ALLOCATION))
+        return run_monitored(api, config, *rest)
+
+    monkeypatch.setattr(builder, "run_monitored", spy)
+    build_plan(toy_model(tmp_path / "m.onnx"), tmp_path / "m.plan")
+    assert flags == [True]
+
+
+def test_tensorrt_rtx_does_not_drop_the_nms_of_a_file_unasked(plan, tmp_path):
+    if not load_builder().is_rtx:
+        pytest.skip("needs TensorRT-RTX")
+    with pytest.raises(EdgedetError, match=r"has no NMS layer.*\nUse --nms runtime"):
+        build_plan(toy_model(tmp_path / "m.onnx", nms="onnx"), tmp_path / "m.plan")
+    assert not (tmp_path / "m.plan").exists()
+
+
+@pytest.mark.parametrize("exported", ["runtime", "plugin", "onnx"])
+def test_a_plugin_plan_also_gives_the_heads_outputs(tmp_path, exported):
+    source = toy_model(tmp_path / "m.onnx", nms=exported)
+    results, head = ["count", "boxes", "scores", "labels"], ["logits", "deltas"]
+    for nms, names in (("plugin", results + head), ("onnx", results), ("runtime", head)):
+        model = builder._graph(source, replace(read_spec(source), nms=nms))
+        assert [output.name for output in model.graph.output] == names
+
+
+def test_tensorrts_warnings_are_shown_only_while_a_plan_loads(plan, monkeypatch):
+    library, shown = load_builder(), []
+    monkeypatch.setattr(trt._log, "log", lambda level, *parts: shown.append((level, parts[-1])))
+    with library.showing_warnings():
+        library.logger.log(library.api.ILogger.WARNING, "A deadlock is likely")
+        library.logger.log(library.api.ILogger.INFO, "Loaded")
+    library.logger.log(library.api.ILogger.WARNING, "Skipping a tactic")
+    assert [text for level, text in shown if level >= logging.WARNING] == ["A deadlock is likely"]
+
+
+def test_a_gpu_can_be_named(plan, tmp_path):
+    assert parse_device("cuda:1") == ("cuda", 1) and parse_device("cuda") == ("cuda", None)
+    with pytest.raises(EdgedetError, match="an ONNX file, which runs on the CPU"):
+        Detector(toy_model(tmp_path / "m.onnx"), device="cuda:1")
+    with pytest.raises(EdgedetError, match=r"cuda:9999 needs an NVIDIA GPU|no GPU cuda:9999"):
+        Detector(plan.path, device="cuda:9999")
+
+
+@pytest.mark.parametrize("device", ["cuda:", "cuda:-1", "cpu:0", "gpu", "cuda:1\n", 1, None])
+def test_any_other_device_is_refused(device):
+    with pytest.raises(EdgedetError, match="such as 'cuda:1'"):
+        parse_device(device)

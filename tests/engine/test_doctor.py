@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from edgedet import doctor
 from edgedet.cli.main import main
+from edgedet.engine import trt
 from edgedet.errors import EdgedetError
 from edgedet.runtime.gpu import cuda
 from edgedet.runtime.gpu.jetson import Jetson, read_jetson
@@ -83,12 +84,37 @@ def test_the_usual_jetson_mistakes(monkeypatch, tmp_path):
     assert found["Video decoder"].status == "missing"
 
 
-def requirements(kernel):
-    """Return what `pip install '.[tensorrt,rtx]'` asks for, under a Linux kernel of this name."""
+def test_the_decoder_is_looked_for_as_infer_looks_for_it(monkeypatch):
+    monkeypatch.setattr("edgedet.media.gstreamer.has_element", "nvv4l2decoder".__eq__)
+    found = {each.name: each for each in doctor.check_jetson(Jetson("Orin", (36, 4, 3)))}
+    assert found["Video decoder"].status == "ok"
+
+
+def test_an_onnx_runtime_that_would_abort_is_a_problem(monkeypatch):
+    def refuse():
+        raise EdgedetError("It crashes.\nRun: pip install another")
+
+    monkeypatch.setattr(doctor, "load_onnxruntime", refuse)
+    wanted = doctor.Finding("ONNX Runtime", "problem", "It crashes.", "Run: pip install another")
+    assert wanted in doctor._required()
+
+
+def test_a_cuda_12_driver_is_sent_to_an_extra_with_only_cuda_12s_packages(monkeypatch):
+    monkeypatch.setattr(trt, "driver_version", lambda: (12, 8))
+    monkeypatch.setattr(trt, "read_jetson", lambda: None)
+    assert trt.install_advice(trt.CLASSIC).endswith("pip install '.[tensorrt-cu12]'")
+    wanted = requirements("5.15.0-119-generic", ["tensorrt-cu12"])
+    assert {"tensorrt-cu12", "nvidia-cuda-nvrtc-cu12"} <= set(wanted)
+    assert not {"tensorrt", "nvidia-cuda-nvrtc"} & set(wanted)
+    assert list(wanted["cuda-bindings"].filter(["12.9", "13.1"])) == ["12.9"]
+
+
+def requirements(kernel, extras=("tensorrt", "rtx")):
+    """Return what pip asks for with these extras, under a Linux kernel of this name."""
     setup = configparser.ConfigParser()
     setup.read(Path(__file__).parents[2] / "setup.cfg")
     lists = [setup["options"]["install_requires"]]
-    lists += [setup["options.extras_require"][extra] for extra in ("tensorrt", "rtx")]
+    lists += [setup["options.extras_require"][extra] for extra in extras]
     wanted = {}
     for each in map(Requirement, filter(None, "".join(lists).splitlines())):
         if not each.marker or each.marker.evaluate(

@@ -65,3 +65,10 @@ def test_a_plan_that_gains_nothing_from_int8_is_reported():
     assert "gains nothing" in int8_note(layers(layer("kgen", "Int8"), layer("correlation", "Half")))
     for silent in (layers("conv1", "conv2"), read_layers(None), read_layers("{}")):
         assert "does not say" in int8_note(silent)
+
+
+def test_a_plan_built_with_more_multiprocessors_is_refused():
+    for count in ("4", "8"):
+        fit(tensorrt="10.3.0", gpu="Orin (sm_87)", multiprocessors=count)
+    with pytest.raises(EdgedetError, match=r"16 multiprocessors\. This GPU has 8.*\n.*power mode"):
+        fit(tensorrt="10.3.0", gpu="Orin (sm_87)", multiprocessors="16")

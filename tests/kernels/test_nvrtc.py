@@ -4,7 +4,7 @@ import pytest
 
 from edgedet.engine.cache import read_cache, write_cache
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu import nvrtc
+from edgedet.runtime.gpu import nvrtc, versions
 
 
 @pytest.fixture
@@ -43,3 +43,21 @@ def test_a_damaged_or_unwritable_cache_is_only_empty(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))
     write_cache("kernels", 1, b"code")
     assert read_cache("kernels", 1) == b""
+
+
+def test_an_nvrtc_newer_than_the_driver_is_named_with_a_fix_that_removes_it(compiler, monkeypatch):
+    major = int(nvrtc.load_nvrtc()[1].partition(".")[0])
+    monkeypatch.setattr(nvrtc, "read_jetson", lambda: None)
+    monkeypatch.setattr(versions, "installed_version", {"nvidia-cuda-nvrtc": "13.0.88"}.get)
+    monkeypatch.setattr(nvrtc, "driver_version", lambda: (major, 0))
+    nvrtc.load_nvrtc()
+    monkeypatch.setattr(nvrtc, "driver_version", lambda: (major - 1, 8))
+    with pytest.raises(EdgedetError, match=f"NVRTC is for CUDA {major} and the driver") as caught:
+        nvrtc.load_nvrtc()
+    fix = "pip uninstall -y nvidia-cuda-nvrtc && pip install '.[tensorrt-cu12]'"
+    assert str(caught.value).endswith(fix)
+
+
+def test_nvrtc_is_of_the_bindings_cuda(compiler):
+    """It has force where both of NVRTC's wheels are installed beside cuda-bindings 12."""
+    assert nvrtc.load_nvrtc()[1].startswith(f"{versions.bindings_major()}.")
