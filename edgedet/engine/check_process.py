@@ -71,9 +71,12 @@ def _answer(path: str) -> None:
     check, arguments, gpu_index = pickle.load(sys.stdin.buffer)
     try:
         with using_gpu(gpu_index):
-            answer = resolve_name(check)(*arguments)
-    except EdgedetError as error:
-        answer = error
+            try:
+                answer = resolve_name(check)(*arguments)
+            except EdgedetError as error:
+                answer = error
+    except EdgedetError as error:  # As when the GPU is set to admit only one process.
+        answer = CannotCheckError(str(error))
     partial = Path(f"{path}.partial")
     partial.write_bytes(pickle.dumps(answer))
     partial.replace(path)

@@ -104,6 +104,12 @@ def test_a_check_that_cannot_run_says_why(use_check, check, reason):
     assert note.startswith("The plan was not checked") and note.endswith(reason)
 
 
+def test_a_gpu_that_the_check_cannot_open_is_no_verdict(use_check):
+    use_check("fails")
+    (note,) = run_check([], gpu_index=9999)
+    assert note.startswith("The plan was not checked") and "cuda:9999" in note
+
+
 def test_a_check_that_hangs_or_cannot_start_is_a_note(use_check, monkeypatch, tmp_path):
     use_check("hangs")
     monkeypatch.setattr(check_process, "_TIMEOUT_S", 0.1)
