@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from edgedet.files import require_file
 # Opening every image of a larger split takes minutes on a cold disk. `Sample.read` checks those.
 MAX_CHECKED_IMAGES = 10_000
 
-_COCO_START = re.compile(rb'[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[', re.DOTALL)
+_COCO_START = re.compile(rb'[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[\s*[\]{]', re.DOTALL)
 # A damaged file under one of the usual names must be reported, not passed over.
 _USUAL_NAME = re.compile(r"(instances_)?(train|val|valid|test)\d*|_annotations\.coco", re.I)
 
@@ -76,6 +76,7 @@ def _read(tree: Tree, path: Path) -> Annotations:
 class _CocoFile:
     def __init__(self, tree: Tree, path: Path) -> None:
         self.tree, self.path, self.found = tree, path, Annotations()
+        self._folder = cache(partial(_find_folder, tree))
         self.names: dict[int | str, str] = {}
         self.images: dict[int | str, int | None] = {}
         self.box_ids: set[int | str] = set()
@@ -173,7 +174,9 @@ class _CocoFile:
                 self.found.categories.setdefault(name, category)
 
     def _locate(self, folder: str, dropped: int, parts: list[str]) -> str | None:
-        return self.tree.find(os.path.normpath(os.path.join(folder, *parts[dropped:-1])), parts[-1])
+        if below := parts[dropped:-1]:
+            folder = str(self._folder(folder, *below))
+        return self.tree.find(folder, parts[-1])
 
     def _image_folder(self) -> tuple[str, int]:
         """Return the folder that file names start from, and how many leading parts to drop."""
@@ -231,6 +234,11 @@ class _CocoFile:
         if not any(tree.has_images(f) and tree.split_of(f) == split != UNNAMED for f in likely):
             groups.append(ranked)
         return [list(map(str, group)) for group in groups]
+
+
+def _find_folder(tree: Tree, *names: str) -> Path:
+    path = Path(os.path.normpath(os.path.join(*names)))
+    return tree.locate(path) or path
 
 
 def _id(value: object) -> int | str:

@@ -29,10 +29,10 @@ _ANNOTATIONS = (
     ),
     (".json", rb'"shape_attributes"|_via_', "VIA's own JSON", "Export it from VIA as COCO."),
     (".json", rb'"coordinates"\s*:\s*\{', "Create ML's JSON", _CONVERT),
-    (".json", rb'"(images|annotations|categories|licenses)"\s*:\s*\[', "COCO annotations", ""),
+    (".json", rb'"(images|annotations|licenses)"\s*:\s*\[', "COCO annotations", ""),
     (".json", rb'"(objects|box2d|bbox|boxes)"\s*:', "another tool's JSON", _CONVERT),
     (".csv", rb"(?i)x_?min|bbox|region_shape|\.(jpe?g|png)\W+\d", "a table of boxes", _CONVERT),
-    (".txt", rb"\A\W*\d[\d.]*([ \t,]+[-\d.e]+){4}", "YOLO labels", ""),
+    (".txt", rb"\A\W*\d[\d.]*([ \t,]+[-\d.e]+){4}|\A\s*\Z", "YOLO labels", ""),
     (".txt", rb"(?i)\.(jpe?g|png) +\d+,\d", "a list of boxes", _CONVERT),
 )
 OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")  # COCO's files without boxes.
@@ -64,7 +64,7 @@ def unused_files(tree: Tree, folders: Iterable[Path], seen: Iterable[str]) -> li
     for path in seen:
         folder, _, name = path.rpartition(os.sep)
         by_folder[folder].add(name)
-    taken = defaultdict(set)
+    taken: dict[str, set[str]] = defaultdict(set)
     for folder, names in by_folder.items():
         taken[os.path.realpath(folder)] |= names
     unused = []
@@ -94,7 +94,7 @@ def few_files(paths: list[str]) -> str:
     for path in paths:
         folders[os.path.dirname(path)].append(path)
     shown = [
-        files[0] if len(files) == 1 else f"{len(files):,} in {folder}"
+        ", ".join(files) if len(files) <= 3 else f"{len(files):,} in {folder}"
         for folder, files in folders.items()
     ]
     rest = sum(map(len, list(folders.values())[5:]))

@@ -90,6 +90,7 @@ def load_split(
         if name == UNNAMED or (name == "val" and name not in data.parts):
             name = next(split for split in ("train", "val", "test") if split in data.parts)
         if name not in data.parts:
+            data.splits([next(iter(data.parts))], None)  # A fault in the data may be the cause.
             raise EdgedetError(
                 f"{path} has no {which} split.\nChoose val for the images that training does not "
                 "see, or all if the model was trained on other data."
@@ -202,10 +203,12 @@ class _Data:
         for part in parts:
             found = part.read()
             again = [path in owners for path in found.paths]
-            if any(again) and self.format == "COCO":
+            if any(again) and (
+                self.format == "COCO" or (self.format == "VOC" and part.place.is_dir())
+            ):
                 raise EdgedetError(
                     f"{owners[found.paths[again.index(True)]]} and {part.place} label the same "
-                    "images.\nGive the file itself, or keep one of them in the folder."
+                    "images.\nMove one of them out of the folder, or give a COCO file itself."
                 )
             found.drop(np.array(again, bool), "images that are given twice")
             owners |= dict.fromkeys(found.paths, part.place)

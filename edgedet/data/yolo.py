@@ -26,8 +26,14 @@ def find_yolo(tree: Tree, file: Path | None) -> list[Part]:
         return []
     reader.labelled = labelled
     inferred = [reader.part(folder, None) for folder in labelled]
+    try:
+        described = reader.descriptions.with_splits()
+    except (
+        EdgedetError
+    ) as error:  # It stops nothing if the labels turn out to be in another format.
+        return [Part(tree.root, partial(_raise, error), reader.size)]
     stated, homes = [], []
-    for settings in reader.descriptions.with_splits():
+    for settings in described:
         homes.append(settings.file.parent)
         for split in settings.splits:
             try:
@@ -106,15 +112,16 @@ class _Reader:
     def _labels_of(self, folder: str) -> dict[str, str]:
         """Map the name of each image in `folder` to its label file, if it has one."""
         tree, files = self.tree, dict[str, str]()
-        images = [name for name in tree.names(Path(folder)) if is_image(name)]
-        for place in reversed(tree.label_folders(Path(folder)) if images else []):
+        if not tree.has_images(Path(folder)):
+            return {}
+        for place in reversed(tree.label_folders(Path(folder))):
             for name in filter(_is_label_file, tree.names(place)):
                 files[name[:-4]] = os.path.join(place, name)
         if not files:
             return {}
         files = {fold(stem): file for stem, file in files.items()} | files
         found = {}
-        for name in images:
+        for name in filter(is_image, tree.names(Path(folder))):
             stem = os.path.splitext(name)[0]
             if file := files.get(stem) or files.get(fold(stem)) or files.get(fold(name)):
                 found[name] = file
@@ -132,6 +139,8 @@ class _Reader:
             if not (file := self.labels_of(folder).get(name)):
                 found.remarks["Images with no label file, and so no objects"].append(image)
                 continue
+            if file in found.files:
+                found.remarks["Images that share a label file with another"].append(image)
             found.files.add(file)
             if (labels := os.path.dirname(file)) not in settings:
                 settings[labels] = self.descriptions.for_labels(Path(labels), stated, self.labelled)
@@ -162,5 +171,7 @@ class _Reader:
 
 
 def _is_label_file(name: str) -> bool:
-    other = is_name_list(name) or name.lower().startswith(("readme", *_LISTS))
-    return name.lower().endswith(".txt") and not other
+    name = name.lower()
+    return name.endswith(".txt") and not (
+        is_name_list(name) or name.startswith(("readme", *_LISTS))
+    )

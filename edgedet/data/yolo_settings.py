@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -35,24 +35,22 @@ class Descriptions:
 
     def __init__(self, tree: Tree, given: Path | None) -> None:
         self.tree, self.given = tree, given
-        self._in = cache(self._read_folder)
+        self._in, self._nearest = cache(self._read_folder), cache(self._find_nearest)
         # The folder of one split, or of its images, may be given, with the settings beside it.
         inner = tree.split_of(tree.root) != UNNAMED or tree.root.name.lower() == "images"
         self._outer = tree.root.parents[:2] if inner else ()
 
-    @cached_property
-    def nearest(self) -> list[Settings]:
-        """The given file, or else those nearest to the root. A YAML file comes before any list."""
+    def _find_nearest(self, suffixes: tuple[str, ...]) -> list[Settings]:
+        """Return the given file, or else those with `suffixes` that are nearest to the root."""
         if self.given:
             return [_read_yaml(self.given)]
-        for suffixes in (_YAML, _NAME_LISTS):
-            for _, level in groupby(self.tree.folders(), key=lambda folder: len(folder.parts)):
-                if found := list(filter(None, (self._in(folder, suffixes) for folder in level))):
-                    return found
+        for _, level in groupby(self.tree.folders(), key=lambda folder: len(folder.parts)):
+            if found := list(filter(None, (self._in(folder, suffixes) for folder in level))):
+                return found
         return []
 
     def with_splits(self) -> list[Settings]:
-        return [settings for settings in self.nearest if settings.splits]
+        return [settings for settings in self._nearest(_YAML) if settings.splits]
 
     def above(self, folder: Path) -> list[Settings]:
         """Return the settings in `folder` and in those that hold it, the outermost first."""
@@ -82,7 +80,8 @@ class Descriptions:
         if above:
             return above[-1]
         outer = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in self._outer)
-        if not (others := self.nearest or list(filter(None, outer))[:1]):
+        others = self._nearest(_YAML) or self._nearest(_NAME_LISTS) or list(filter(None, outer))[:1]
+        if not others:
             return Settings(folder)
         # Names from elsewhere serve if they are the only ones, and not those of another export.
         home = others[0].file.parent
@@ -104,7 +103,7 @@ class Descriptions:
                 return None
             return Settings(lists[0], _names(read_text(lists[0]).rstrip().split("\n"), lists[0]))
         if self.given and folder == self.given.parent:
-            return self.nearest[0]
+            return self._nearest(_YAML)[0]
         files = list(filter(_is_settings, files))
         files = [path for path in files if path.stem.lower() == "data"] or files
         if len(files) > 1:

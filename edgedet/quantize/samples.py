@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from edgedet.data.dataset import Split
+from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import is_dataset, load_split
 from edgedet.data.summary import split_notes
 from edgedet.errors import EdgedetError
@@ -41,14 +42,21 @@ def read_all(files: Sequence[Path]) -> Iterator[np.ndarray]:
 
 
 def choose_samples(
-    source: PathLike, most: int, classes: tuple[str, ...] | None, scratch: Path
+    source: PathLike,
+    most: int,
+    classes: tuple[str, ...] | None,
+    scratch: Path,
+    holdout: int | None = None,
 ) -> Samples:
-    """A dataset gives only training images. A video's chosen frames are kept in `scratch`."""
+    """A dataset gives only training images. A video's chosen frames are kept in `scratch`.
+
+    `holdout` is the rule that the model was trained with, if edgedet trained it.
+    """
     wanted, split, labelled = most + max(most, _FEWEST_FOR_GUARD), None, False
     images: Iterator[tuple[Path, np.ndarray]]
     notes = []
     if is_dataset(source):
-        split, labelled = _training_images(source, classes)
+        split, labelled = _training_images(source, classes, holdout or HOLDOUT)
         notes += split_notes(split)
         split = split.subset(spread(len(split), wanted))
         images = ((sample.path, sample.read()) for sample in split)
@@ -86,11 +94,13 @@ def choose_samples(
     )
 
 
-def _training_images(source: PathLike, classes: tuple[str, ...] | None) -> tuple[Split, bool]:
+def _training_images(
+    source: PathLike, classes: tuple[str, ...] | None, holdout: int
+) -> tuple[Split, bool]:
     """Return the training split, or else the only one, and whether its labels are the model's."""
     for which, names in (("train", classes), ("all", classes), ("train", None)):
         with suppress(EdgedetError):
-            return load_split(source, which, classes=names), names == classes
+            return load_split(source, which, classes=names, holdout=holdout), names == classes
     return load_split(source, "all"), False  # For a broken dataset, this raises the error.
 
 

@@ -132,6 +132,7 @@ def test_other_exports_are_reported_and_not_used(tmp_path, settings):
     yolo(tmp_path, settings)
     write_coco(tmp_path / "old/result.json", tmp_path / "old/images", MORE)
     write(tmp_path / "truth.json", json.dumps(coco_data(VAL)))
+    write(tmp_path / "scores.json", '{"images": ["a.jpg"]}')
     write(tmp_path / "clip.mp4", "a video")
     told = check(tmp_path)
     for name in ("old/result.json", "truth.json", "clip.mp4"):
@@ -143,7 +144,7 @@ def test_stated_splits_win_over_folders(tmp_path):
     yolo(tmp_path, "train: images/val\nval: images/train\n" + YAML_NAMES)
     write_yolo(tmp_path / "labels/new", tmp_path / "images/new", MORE)
     told = check(tmp_path, VAL, TRAIN)
-    assert f"4 in {tmp_path}/images/new" in told and f"3 in {tmp_path}/labels/new" in told
+    assert f"4 in {tmp_path}/images/new" in told and f"4 in {tmp_path}/labels/new" in told
 
 
 @pytest.mark.parametrize("entry", ["images/night", "night/images/val", "../valid/images"])
@@ -284,6 +285,21 @@ def test_harmless_voc_entries_are_reported(tmp_path):
     write(tmp_path / "project.xml", "<project/>")
     told = check_unsplit(tmp_path, TRAIN)
     assert all(name in told for name in ("gone.xml", "im1.jpg", "im2.xml", "project.xml"))
+
+
+def test_other_tools_files_do_not_stop_a_dataset(tmp_path):
+    write_coco(tmp_path / "a.json", tmp_path / "images", TRAIN)
+    write(tmp_path / "meta.json", '{"images": ["im0.jpg"]}')
+    write(tmp_path / "data.yaml", "root: x")
+    write(tmp_path / "images/im0.txt", "a cat on a mat")
+    check_unsplit(tmp_path, TRAIN)
+
+
+def test_two_voc_folders_for_the_same_images_are_refused(tmp_path):
+    for name in ("Annotations", "A_old"):
+        write_voc(tmp_path / name, tmp_path / "JPEGImages", TRAIN)
+    with pytest.raises(EdgedetError, match=r"A_old and .*Annotations label the same images"):
+        load_dataset(tmp_path)
 
 
 def test_coco_entries_with_no_box_and_only_crowds(tmp_path):
