@@ -16,7 +16,7 @@ from support.toy import GREEN, RED, toy_model, toy_scene
 
 from edgedet import Detector
 from edgedet.engine.builder import build_plan, builder_available, load_builder
-from edgedet.runtime.gpu.cuda import Gpu
+from edgedet.runtime.gpu.cuda import Gpu, call
 from edgedet.runtime.parity import compare_detections, probe_image
 
 pytestmark = pytest.mark.gpu
@@ -65,6 +65,24 @@ def assert_agree(detector, expected, actual):
     for wanted, found in zip(expected, actual, strict=True):
         assert len(wanted) > 0
         assert compare_detections(wanted, found, precision="fp16", selection=selection) is None
+
+
+def test_each_gpu_can_be_named(model):
+    path, images, expected = model
+    # A plan fits only the kind of GPU that built it, which is the first one's.
+    for index in range(call("cuDeviceGetCount") if path.suffix == ".torchscript" else 1):
+        with Detector(path, device=f"cuda:{index}") as detector:
+            assert detector.backend.device.ordinal == index
+            assert_agree(detector, expected, detector.batch(images))
+
+
+@pytest.mark.parametrize("kind", ["runtime", "plugin", "torchscript"])
+def test_raw_outputs_are_the_cpus(tmp_path, kind):
+    path, source = make(tmp_path, kind)
+    with Detector(path, device="cuda") as detector, Detector(source, device="cpu") as reference:
+        actual, expected = (d.backend.run_network(IMAGES[:1]) for d in (detector, reference))
+        for found, wanted in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-3)
 
 
 CASES = [
