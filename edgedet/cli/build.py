@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgedet.cli.export import add_export_options, export_options, report, summarise
 from edgedet.errors import EdgedetError
+
+if TYPE_CHECKING:
+    from edgedet.runtime.check_images import RealImages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +45,17 @@ def run(args: argparse.Namespace) -> None:
                 "Give the other options to `edgedet export`."
             )
     output = args.output or default_plan_path(Path(args.model).stem, args.model)
-    report(build_plan(args.model, output, nms=args.nms, check_on=options.get("check_on")))
+    report(build_plan(args.model, output, nms=args.nms, check_on=_check_source(args.check_on)))
+
+
+def _check_source(source: str | None) -> str | RealImages | None:
+    """Read a dataset's images, where the training side is installed. The builder reads the rest."""
+    with suppress(ImportError):
+        if source is not None:
+            from edgedet.data.read import is_dataset
+
+            if is_dataset(source):
+                from edgedet.export.check import find_real_images
+
+                return find_real_images(source)
+    return source

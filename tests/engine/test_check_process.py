@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from support.toy import toy_model
 
+from edgedet.cli.main import main
 from edgedet.engine import builder, check_process
 from edgedet.engine.check_process import run_check
 from edgedet.engine.plan_file import read_plan_spec
@@ -73,6 +74,18 @@ def test_the_check_gets_the_whole_plan_and_its_notes_come_back(use_check, build)
     built = build()
     assert built.notes == ("trt ('square',) m.onnx None",)
     assert int(read_plan_spec(built.path).built_with["multiprocessors"]) > 0
+
+
+def test_real_images_reach_the_check_and_a_wrong_source_stops_the_build_early(
+    use_check, build, scenes, tmp_path, capsys
+):
+    pytest.importorskip("torch")
+    use_check("passes")
+    command = ["build", str(toy_model(tmp_path / "m.onnx")), "-o", str(tmp_path / "m.plan")]
+    assert main([*command, "--check-on", str(tmp_path / "none.mp4")]) != 0
+    assert not (tmp_path / "m.plan").exists()
+    assert main([*command, "--check-on", str(scenes)]) == 0
+    assert "RealImages(" in "".join(capsys.readouterr())
 
 
 def test_a_check_whose_process_dies_costs_no_plan(use_check, build):
