@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from edgedet.detections import Detections
+from edgedet.engine.onnx_check import run_onnx
 from edgedet.errors import EdgedetError
+from edgedet.export.network import describe_export
 from edgedet.files import PathLike
 from edgedet.models.detector import Model
 from edgedet.runtime.check_images import REAL_IMAGES, RealImages, read_real_images
-from edgedet.runtime.cpu import CpuBackend
-from edgedet.runtime.detector import Detector
-from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.runtime.model_file import model_kind, read_spec
+from edgedet.runtime.parity import (
+    ParityError,
+    Reference,
+    Run,
+    check_parity,
+    choose_images,
+    run_backend,
+)
+from edgedet.runtime.torchscript import TorchScriptBackend
 from edgedet.spec import ModelSpec, Preprocess
 
-# Half of FP16's largest value: other images drive a layer further than the probe does.
+# Half of FP16's largest value: other images may drive a layer further than the check's do.
 _FP16_SAFE = 32752.0
-# The largest error in a head's output, as its root mean square over the output's own spread.
-_TOLERANCES = {"fp32": 1e-3, "fp16": 0.05}
-
-
-@dataclass(frozen=True)
-class Reference:
-    """What PyTorch makes of a generated image, which leaves some of the input as padding."""
-
-    image: np.ndarray
-    outputs: Sequence[np.ndarray]  # The dense head's. A trained model may see no object here.
-    detections: Detections
+_ADVICE = {
+    "fp32": "Please report this, with the config.",
+    "fp16": "Export it in FP32.",
+    "int8": "Give --calib and --check-on images like those that it will see, or use --fp16.",
+}
 
 
 def find_real_images(check_on: PathLike | None, *others: PathLike | None) -> RealImages | None:
@@ -69,12 +70,18 @@ def _read_source(source: PathLike) -> RealImages | None:
 def run_reference(
     model: Model, classes: tuple[str, ...], preprocess: Preprocess, real: RealImages | None = None
 ) -> Reference:
-    height, width = preprocess.size
-    image = probe_image(max(height * 5 // 4, 8), max(width * 6 // 5, 8))
+    """Run the PyTorch model on the check's images, and keep its last head's outputs."""
+    images, runs = choose_images(preprocess, real), []
     outputs: list[Tensor] = []
-    with model.head.register_forward_hook(lambda *call: outputs.extend(call[2])):
-        detections = model.detect(image, classes, preprocess)
-    return Reference(image, [x[0].numpy() for x in outputs], detections)
+    with (model.roi_head or model.head).register_forward_hook(
+        lambda *call: outputs.extend(call[2])
+    ):
+        for image in images:
+            outputs.clear()
+            detections = model.detect(image, classes, preprocess)
+            runs.append(Run([x[0].numpy() for x in outputs], detections))
+    spec = describe_export(model, classes, preprocess)
+    return Reference(name="PyTorch", spec=spec, images=images, runs=runs, real=real)
 
 
 def require_half_range(
@@ -91,7 +98,8 @@ def require_half_range(
         )
 
     hooks = [m.register_forward_hook(watch) for m in names if isinstance(m, (nn.Conv2d, nn.Linear))]
-    run_reference(model, classes, preprocess)
+    for image in choose_images(preprocess, real):
+        model.detect(image, classes, preprocess)
     for hook in hooks:
         hook.remove()
     peak, name = max(peaks)
@@ -103,36 +111,21 @@ def require_half_range(
 
 
 def check_file(path: Path, spec: ModelSpec, reference: Reference) -> str:
-    """Return what was checked, or raise an error that says how the file differs from PyTorch."""
-    with Detector(path, device="cpu") as detector:
-        found, problem = detector(reference.image), None
-        if spec.precision == "int8":  # A generated image is outside what it was calibrated for.
-            return "The file loads and runs."
-        if spec.nms == "runtime" and spec.two_stage is None:
-            outputs = cast(CpuBackend, detector.backend).run_network([reference.image])
-            for name, actual, expected in zip(
-                spec.decode.tensors, outputs, reference.outputs, strict=True
-            ):
-                error = np.sqrt(np.mean(np.square(actual[0] - expected)))
-                rounding = np.abs(expected).max() * (1e-3 if spec.precision == "fp16" else 1e-6)
-                if not error <= _TOLERANCES[spec.precision] * expected.std() + rounding:
-                    problem = (
-                        f"its {name} are off by {error:.3g}, with a spread of {expected.std():.3g}"
-                    )
-    problem = problem or compare_detections(
-        reference.detections,
-        found,
-        precision=spec.precision,
-        selection=spec.decode.selection,
-        two_stage=spec.two_stage is not None,
-    )
-    if problem:
-        advice = (
-            "Export it in FP32."
-            if spec.precision == "fp16"
-            else "Please report this, with the config."
-        )
+    """Return what was checked, or raise an error that says how the file differs from PyTorch.
+
+    Args:
+        spec: What the file is meant to be. It runs by the spec that it holds, as it will for users.
+    """
+    run = run_onnx if model_kind(path) == "onnx" else _run_torchscript
+    try:
+        return f"It {check_parity(reference, read_spec(path), partial(run, path))}"
+    except ParityError as problem:
         raise EdgedetError(
-            f"The exported model disagrees with PyTorch: {problem}.\nNothing was written. {advice}"
-        )
-    return f"It agrees with PyTorch on a generated image ({len(found)} boxes)."
+            f"The exported model disagrees with PyTorch: {problem}.\n"
+            f"Nothing was written. {_ADVICE[spec.precision]}"
+        ) from None
+
+
+def _run_torchscript(path: Path, spec: ModelSpec, images: Sequence[np.ndarray]) -> list[Run]:
+    with closing(TorchScriptBackend(path, spec)) as backend:
+        return run_backend(backend, images)

@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from edgedet import output_kinds
 from edgedet.engine.builder import BuildResult, build_plan, load_builder
+from edgedet.engine.plan_names import default_plan_path
 from edgedet.export.api import export_model
 from edgedet.files import PathLike, model_label, require_output
 from edgedet.spec import NmsMode
@@ -26,8 +28,13 @@ def build_from_checkpoint(
     name = f"{model_label(ckpt or cfg)}-{options.get('precision', 'fp32')}"
     table = getattr(options.get("int8"), "table", None)
     calib = getattr(options.get("int8"), "calib", None)
-    target = require_output(output or Path("engines", f"{name}.plan"), [cfg, ckpt, table, calib])
+    inputs = [cfg, ckpt, table, calib, options.get("check_on")]
+    target = require_output(
+        output or default_plan_path(name, ckpt or cfg), inputs, output_kinds.PLAN
+    )
     with tempfile.TemporaryDirectory() as folder:
         exported = export_model(cfg, ckpt, Path(folder, f"{name}.onnx"), **options)
-        built = build_plan(exported.path, target, nms=nms)
+        built = build_plan(
+            exported.path, target, nms=nms, origin=ckpt or cfg, check_on=exported.real_images
+        )
     return replace(built, notes=exported.notes + built.notes)

@@ -10,7 +10,7 @@ import numpy as np
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 
-REAL_IMAGES = 6  # Each costs a run of the reference, which is on the CPU.
+REAL_IMAGES = 4  # Each costs a run of the reference, which is on the CPU.
 
 
 @dataclass(frozen=True)

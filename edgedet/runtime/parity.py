@@ -1,41 +1,166 @@
-"""Decides whether two runs of one model found the same boxes."""
+"""The parity check: does a model file, or a plan, compute what it was made from?
+
+The question is split in two, so that neither half needs a loose tolerance. `parity_outputs` asks
+whether the network's raw outputs are near the reference's, which depends on the precision.
+`parity_boxes` asks whether the boxes are those of the tested run's own raw outputs, which does not.
+Where a peer gives nothing but boxes, `compare_detections` compares those.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from edgedet.detections import Detections
-from edgedet.runtime.boxes import pairwise_iou
-from edgedet.spec import Precision, Selection
+from edgedet.runtime.backend import Backend
+from edgedet.runtime.check_images import RealImages
+from edgedet.runtime.parity_boxes import check_boxes
+from edgedet.runtime.parity_lists import compare_detections
+from edgedet.runtime.parity_outputs import check_colour_order, check_outputs
+from edgedet.spec import Decode, ModelSpec, Precision, Preprocess, Quad
+
+__all__ = [
+    "ParityError",
+    "Reference",
+    "Run",
+    "check_boxes_only",
+    "check_parity",
+    "choose_images",
+    "compare_detections",
+    "probe_image",
+    "run_backend",
+]
+
+ENOUGH_BOXES = 50  # With fewer, the boxes are checked again with no score threshold.
+_TRIANGLE = [(-1, 1), (1, 1), (0, -1)]
+_SQUARE = [(-1, -1), (1, -1), (1, 1), (-1, 1)]
+
+
+class ParityError(Exception):
+    """The two runs differ. The message says how, as a clause that callers put in their own."""
 
 
 @dataclass(frozen=True)
-class _Tolerance:
-    pixels: float  # A partner's corners are this near, plus `relative` times the box's long side.
-    relative: float
-    score: float  # And its score is this near.
-    iou: float  # An IoU this near the NMS threshold can fall on either side of it.
-    # The share of boxes that may lack a partner with no reason in sight: the cuts at `nms_pre`
-    # and among the proposals leave no trace in the result.
-    unexplained: float
-    # The share, and the number in any case, that NMS near-ties may account for. There is a
-    # limit because a box that has merely moved looks like one that lost a tie to its neighbour.
-    tied: float
-    always_tied: int
+class Run:
+    """What one model made of one image."""
+
+    outputs: Sequence[np.ndarray]  # `decode.tensors` in float32, without their batch axis.
+    detections: Detections
 
 
-_TRIANGLE = [(-1, 1), (1, 1), (0, -1)]
-_SQUARE = [(-1, -1), (1, -1), (1, 1), (-1, 1)]
-_TOLERANCES = {
-    "fp32": _Tolerance(0.05, 1e-4, 5e-4, 2e-3, 0.005, 0.2, 0),
-    "fp16": _Tolerance(2.0, 5e-3, 0.05, 0.03, 0.2, 0.4, 3),
-    "int8": _Tolerance(4.0, 0.08, 0.15, 0.1, 0.4, 0.6, 5),
-}
-# Rounding moves the proposals, and a second stage then reads other features.
-_TWO_STAGE_FP32 = _Tolerance(0.5, 1e-3, 5e-3, 0.01, 0.03, 0.2, 1)
+@dataclass(frozen=True, kw_only=True)
+class Reference:
+    """What the source of a model made of the images from `choose_images`."""
+
+    name: str  # Such as "PyTorch".
+    spec: ModelSpec  # As the source describes itself.
+    images: Sequence[np.ndarray]
+    runs: Sequence[Run]
+    real: RealImages | None
+
+
+# Loads the tested model with a spec, which may have a lower threshold than its own, and runs it.
+Runner = Callable[[ModelSpec, Sequence[np.ndarray]], Sequence[Run]]
+
+
+def choose_images(preprocess: Preprocess, real: RealImages | None) -> list[np.ndarray]:
+    """Return a generated image, the same with red and blue swapped, and then the real ones.
+
+    With no real ones, a second generated image follows. Generated images need resizing and padding.
+    """
+    height, width = (max(side, 8) for side in preprocess.size)
+    probe = probe_image(height * 5 // 4, width * 6 // 5)
+    others = real.images if real else [probe_image(height * 3 // 4, width * 9 // 10, seed=1)]
+    return [probe, probe[..., ::-1].copy(), *others]
+
+
+def check_parity(reference: Reference, spec: ModelSpec, run: Runner) -> str:
+    """Return what was checked, as text to follow "The plan" or "It", or raise a `ParityError`.
+
+    Args:
+        spec: The tested model's.
+    """
+    for part in ("classes", "preprocess", "decode", "two_stage"):
+        if getattr(spec, part) != getattr(reference.spec, part):
+            raise ParityError(f"its spec differs in {part!r}")
+    images, decode = reference.images, spec.decode
+    geometry = [spec.preprocess.geometry(*image.shape[:2]) for image in images]
+
+    def count_boxes(runs: Sequence[Run], rules: Decode, blame: str = "") -> int:
+        for one, row in zip(runs, geometry, strict=True):
+            if problem := check_boxes(rules, one.outputs, row, one.detections):
+                raise ParityError(blame + problem)
+        return sum(len(one.detections) for one in runs)
+
+    # This ties the decoder that judges the boxes to the source's own.
+    count_boxes(reference.runs, decode, f"edgedet decodes otherwise than {reference.name}: ")
+    runs = run(spec, images)
+    _require_near_outputs(reference, runs, geometry, spec.precision)
+    boxes = count_boxes(runs, decode)
+    if boxes < ENOUGH_BOXES and decode.selection.score_thr > 0:
+        # A trained model may see nothing in the images. With no threshold, its best guesses count.
+        lowered = replace(decode, selection=replace(decode.selection, score_thr=0.0))
+        boxes = count_boxes(run(replace(spec, decode=lowered), images), lowered)
+    return _summary(reference, boxes, f"its raw outputs and {boxes} boxes")
+
+
+def check_boxes_only(reference: Reference, spec: ModelSpec, run: Runner) -> str:
+    """The weaker check, for a model that hides its raw outputs and fixes its own threshold."""
+    found = [one.detections for one in run(spec, reference.images)]
+    for expected, actual in zip(reference.runs, found, strict=True):
+        if problem := compare_detections(
+            expected.detections, actual, precision=spec.precision, selection=spec.decode.selection
+        ):
+            raise ParityError(problem)
+    boxes = sum(map(len, found))
+    return _summary(reference, boxes, f"{boxes} boxes (it has no raw outputs to compare)")
+
+
+def run_backend(
+    backend: Backend, images: Sequence[np.ndarray], *, network: Backend | None = None
+) -> list[Run]:
+    """Run images in full batches, so that every slot of the batch is used.
+
+    Args:
+        network: What gives the raw outputs, if `backend` itself cannot.
+    """
+    runs, batch = [], backend.spec.batch
+    for start in range(0, len(images), batch):
+        chunk = images[start : start + batch]
+        # Images go in the last slots too: a wrong stride between the slots shows most there.
+        slots = np.linspace(0, batch - 1, len(chunk)).round().astype(int).tolist()
+        filled = [images[slot % len(images)] for slot in range(batch)]
+        for slot, image in zip(slots, chunk, strict=True):
+            filled[slot] = image
+        found, outputs = backend.detect(filled), (network or backend).run_network(filled)
+        runs += [Run([x[slot].astype(np.float32) for x in outputs], found[slot]) for slot in slots]
+    return runs
+
+
+def _require_near_outputs(
+    reference: Reference, runs: Sequence[Run], geometry: Sequence[Quad], precision: Precision
+) -> None:
+    expected, actual = ([one.outputs for one in side] for side in (reference.runs, runs))
+    # Generated images lie outside what INT8 was calibrated for, so real ones judge it if they can.
+    judged = slice(2 if precision == "int8" and reference.real else 0, None)
+    decode = reference.spec.decode
+    problem = check_outputs(decode, expected[judged], actual[judged], geometry[judged], precision)
+    if problem := problem or check_colour_order(decode, expected[:2], actual[:2]):
+        raise ParityError(problem)
+
+
+def _summary(reference: Reference, boxes: int, compared: str) -> str:
+    real = len(reference.real.images) if reference.real else 0
+    where = f"{len(reference.images) - real} generated images"
+    if reference.real:
+        where += f" and {real} from {reference.real.source}"
+    text = f"agrees with {reference.name} in {compared}, on {where}."
+    if boxes < ENOUGH_BOXES:
+        return f"{text} That is few boxes: give --check-on images with more objects."
+    return text if real else f"{text} Add --check-on to check on real ones."
 
 
 def probe_image(height: int, width: int, seed: int = 0) -> np.ndarray:
@@ -59,92 +184,3 @@ def probe_image(height: int, width: int, seed: int = 0) -> np.ndarray:
     image = np.asarray(picture)
     noise = rng.integers(-12, 13, image.shape, dtype=np.int16)
     return (image + noise).clip(0, 255).astype(np.uint8)
-
-
-def compare_detections(
-    expected: Detections,
-    actual: Detections,
-    *,
-    precision: Precision,
-    selection: Selection,
-    two_stage: bool = False,
-) -> str | None:
-    """Describe how `actual` differs from `expected`, or return None if rounding explains it.
-
-    Boxes are paired one to one, by label and position. A box with no partner is forgiven if it
-    is at the score threshold, at `min_size`, at the `max_per_img` cut or in an NMS near-tie.
-    """
-    for side, found in (("expected", expected), ("actual", actual)):
-        if not (np.isfinite(found.boxes).all() and np.isfinite(found.scores).all()):
-            return f"the {side} boxes or scores are not finite"
-    tolerance = _TWO_STAGE_FP32 if two_stage and precision == "fp32" else _TOLERANCES[precision]
-    lone_expected, lone_actual = _unpaired(expected, actual, tolerance)
-    for verdict, ours, our_lone, theirs, their_lone in (
-        ("expected boxes are missing", expected, lone_expected, actual, lone_actual),
-        ("boxes were not expected", actual, lone_actual, expected, lone_expected),
-    ):
-        doubtful = np.flatnonzero(our_lone & ~_at_a_cut(ours, theirs, selection, tolerance))
-        tied = sum(_near_tie(ours, i, theirs, their_lone, selection, tolerance) for i in doubtful)
-        forgiven = min(tied, max(tolerance.always_tied, int(tolerance.tied * len(ours))))
-        if len(doubtful) - forgiven > tolerance.unexplained * len(ours):
-            worst = doubtful[ours.scores[doubtful].argmax()]
-            text = f"{len(doubtful)} of {len(ours)} {verdict}, such as {_describe(ours, worst)}"
-            if not len(theirs):
-                return f"{text}; the other run found none"
-            nearest = np.abs(theirs.boxes - ours.boxes[worst]).max(axis=1).argmin()
-            return f"{text}; the nearest in the other run is {_describe(theirs, nearest)}"
-    return None
-
-
-def _unpaired(
-    first: Detections, second: Detections, tolerance: _Tolerance
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give each box the nearest free partner, and mark those of each list that have none."""
-    lone_first, lone_second = np.ones(len(first), bool), np.ones(len(second), bool)
-    for row, box in enumerate(first.boxes):
-        alike = np.abs(second.scores - first.scores[row]) <= tolerance.score
-        free = np.flatnonzero(lone_second & alike & (second.labels == first.labels[row]))
-        distance = np.abs(second.boxes[free] - box).max(axis=1)
-        reach = tolerance.pixels + tolerance.relative * (box[2:] - box[:2]).max()
-        if len(free) and distance.min() <= reach:
-            lone_first[row] = lone_second[free[distance.argmin()]] = False
-    return lone_first, lone_second
-
-
-def _wobble(scores: np.ndarray, tolerance: _Tolerance) -> np.ndarray:
-    """How far rounding moves a score. It acts on the logit, so it is most at a score of 0.5."""
-    return tolerance.score * (4 * scores * (1 - scores) + 0.01)
-
-
-def _at_a_cut(
-    ours: Detections, theirs: Detections, selection: Selection, tolerance: _Tolerance
-) -> np.ndarray:
-    full = len(theirs) >= selection.max_per_img
-    floor = theirs.scores.min() if full else selection.score_thr
-    marginal = ours.scores - _wobble(ours.scores, tolerance) <= floor
-    if selection.min_size is not None:
-        short_side = (ours.boxes[:, 2:] - ours.boxes[:, :2]).min(axis=1)
-        marginal |= short_side <= selection.min_size + tolerance.pixels
-    return marginal
-
-
-def _near_tie(
-    ours: Detections,
-    row: int | np.integer,
-    theirs: Detections,
-    their_lone: np.ndarray,
-    selection: Selection,
-    tolerance: _Tolerance,
-) -> bool:
-    """Whether the other run may have suppressed this box: narrowly, or by a box that we lack."""
-    iou = pairwise_iou(ours.boxes[row : row + 1], theirs.boxes)[0]
-    rivals = iou > selection.iou_thr - tolerance.iou
-    rivals &= theirs.scores >= ours.scores[row] - _wobble(ours.scores[row], tolerance)
-    if selection.nms_group == "class":
-        rivals &= theirs.labels == ours.labels[row]
-    return bool((rivals & (their_lone | (iou < selection.iou_thr + tolerance.iou))).any())
-
-
-def _describe(found: Detections, row: int | np.integer) -> str:
-    corners = ", ".join(f"{value:.2f}" for value in found.boxes[row])
-    return f"{found.classes[found.labels[row]]} {found.scores[row]:.4f} at ({corners})"

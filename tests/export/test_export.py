@@ -153,13 +153,13 @@ def test_fp16_overflow_fails_the_export(tiny, tmp_path):
 @pytest.mark.parametrize("threshold", [0.05, 1.0])
 def test_a_wrong_rewrite_is_caught_even_with_no_boxes(tiny, tmp_path, monkeypatch, threshold):
     fuse = api.fuse_batch_norms
+    earlier = export_model(*tiny, tmp_path / "m.onnx").path.read_bytes()
     monkeypatch.setattr(
         api, "fuse_batch_norms", lambda m: (fuse(m), m.neck.fpn_convs[0].conv.bias.zero_())
     )
-    (tmp_path / "m.onnx").write_text("earlier")
     with pytest.raises(EdgedetError, match="disagrees with PyTorch"):
         export_model(*tiny, tmp_path / "m.onnx", options={"model.test_cfg.score_thr": threshold})
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [earlier]
 
 
 def test_options_may_stand_anywhere(tiny, tmp_path):

@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.heads import GEOMETRY, dense_decode, head_outputs
+from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs
 
 from edgedet import Detections
 from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.runtime.parity_boxes import check_boxes
 from edgedet.runtime.postprocess import Postprocessor
 
 DECODE = dense_decode(score_thr=0.3)
@@ -56,3 +57,45 @@ def test_the_probe_image_is_seeded(size):
     assert probe_image(*size).shape == (*size, 3)
     assert (probe_image(*size) == probe_image(*size)).all()
     assert (probe_image(*size) != probe_image(*size, seed=1)).any()
+
+
+def without(found, rows):
+    keep = np.delete(np.arange(len(found)), rows)
+    return Detections(found.boxes[keep], found.scores[keep], found.labels[keep], found.classes)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_best_box_lost_or_three_pixels_fail_in_every_precision(precision):
+    good = Detections(
+        *Postprocessor(DECODE)(outputs_of(DECODE, 0, 60), GEOMETRY[0]), tuple("abcde")
+    )
+    assert "missing" in verdict(good, without(good, [0]), precision)
+    assert verdict(good, replace(good, boxes=good.boxes + 3), precision)
+
+
+def outputs_of(decode, seed, candidates=400):
+    return [output[0] for output in head_outputs(decode, candidates, distinct=64, seed=seed)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_boxes_must_be_those_of_the_raw_outputs(seed):
+    rules = {"score_thr": 0.3, "max_per_img": [60, 1000][seed % 2], "iou_thr": 0.3}
+    rules["nms_group"] = ["class", "all", "level"][seed % 3]
+    decode = box_decode(**rules) if seed > 8 else dense_decode(centerness=seed > 5, **rules)
+    outputs = outputs_of(decode, seed)
+
+    def decoded(**changes):
+        changed = replace(decode, selection=replace(decode.selection, **changes))
+        return Detections(*Postprocessor(changed)(outputs, GEOMETRY[0]), tuple("abcde"))
+
+    def problem(found):
+        return check_boxes(decode, outputs, GEOMETRY[0], found)
+
+    good = decoded()
+    assert problem(good) is None
+    assert problem(replace(good, boxes=good.boxes + 1e-3, scores=good.scores * (1 + 2e-6))) is None
+    for row in (0, len(good) // 2, len(good) - 1):
+        assert "lacks" in problem(without(good, [row]))
+    assert "not in its raw outputs" in problem(replace(good, boxes=good.boxes + 0.1))
+    assert "should have removed" in problem(decoded(iou_thr=0.9))
+    assert "lacks" in problem(decoded(iou_thr=0.02))
