@@ -45,6 +45,7 @@ _BEST_BOXES = 200  # Of each image, for measuring a shift.
 # its best class. At those cut-offs rounding changes a whole row, so the worst rows are left out.
 _JUMPING_ROIS = 0.05
 _STANDS_OUT = 10  # An error of this many times the root mean square is not noise.
+_SAME_FEATURES = 0.85  # Under this IoU two RoIs read other features, and their rows may differ.
 _ROI_MARGIN = 4  # Pixels.
 _SPARE_ROIS = 5  # This many may lack a partner in any case: a share of a few says little.
 _SCORE_PER_IOU = 5.0  # A RoI that has moved reads other features, so its score may move too.
@@ -266,12 +267,11 @@ def _lone_loss(
     decode: Decode, pair: tuple[Outputs, Outputs], theirs: Outputs, geometry: Quad
 ) -> float:
     """The same for an object of any one RoI that the other run has at nearly the same place."""
-    close = pairwise_iou(pair[0][2], pair[1][2]).diagonal() > 0.85
-    rows = [x[close] for x in pair[0]]
-    mine = _unclipped(decode, CONFIDENT, _BEST_BOXES).candidates(rows, geometry)
+    wanted, found = pair[0][0], pair[1][0]
+    mine = _unclipped(decode, CONFIDENT, _BEST_BOXES).candidates(pair[0], geometry)
     loss = (mine.scores - _best_nearby(decode, mine, theirs, geometry)).max(initial=0)
     # A partner that kept its score counts, wherever its box ends up.
-    fall = (rows[0] - pair[1][0][close])[rows[0] > CONFIDENT].max(initial=0)
+    fall = (wanted - found)[wanted > CONFIDENT].max(initial=0)
     return float(min(loss, fall))
 
 
@@ -325,7 +325,7 @@ def _pair_rows(ours: Outputs, theirs: Outputs, tolerance: Tolerance) -> tuple[Ou
     if not (len(ours[0]) and len(theirs[0])):
         return [x[:0] for x in ours], [x[:0] for x in theirs]
     iou = _roi_iou(ours[2], theirs[2])
-    paired = iou.max(axis=1) >= tolerance.roi_iou
+    paired = iou.max(axis=1) >= max(tolerance.roi_iou, _SAME_FEATURES)
     return [x[paired] for x in ours], [x[iou.argmax(axis=1)[paired]] for x in theirs]
 
 
