@@ -7,8 +7,9 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.spec import Size
 
-# How much smaller and larger than in training objects may look: what the presets' zoom covers.
-_SCALE_RANGE = (0.74, 1.35)
+# How much smaller and larger than in training objects may look. The presets zoom from 0.75
+# to 1.33, but a model trained on one fixed camera loses a tenth of its AP well before the top.
+_SCALE_RANGE = (0.74, 1.2)
 
 
 def choose_size(

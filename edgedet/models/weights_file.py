@@ -10,6 +10,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
+from edgedet.media.addresses import escape_login, redact, scrub
 from edgedet.other_tools import refuse_yolo_checkpoint
 from edgedet.records import digest
 from edgedet.spec import Size
@@ -75,6 +77,10 @@ def _stand_ins() -> list[Any]:
 
 def download(url: str, what: str) -> Path:
     """Return PyTorch's cached copy of a file, which is fetched if it is not there."""
+    if "@" in urlsplit(escape_login(url)).netloc:  # urllib would send it to DNS, as a host's name.
+        raise EdgedetError(
+            f"Cannot download {what} with a login. Fetch {redact(url)} yourself, and give its file."
+        )
     name = url.rpartition("/")[2]
     # By PyTorch's custom a name ends in the start of its SHA-256. Other names need not be unique.
     checksum = re.search(r"-(?!\d+\.)([a-f0-9]{8,})\.\w+$", name)
@@ -85,8 +91,8 @@ def download(url: str, what: str) -> Path:
             torch.hub.download_url_to_file(url, str(file), checksum[1] if checksum else None)
         except (OSError, RuntimeError) as error:
             raise EdgedetError(
-                f"Cannot download {what}: {error}\nCheck the network, or fetch {url} elsewhere "
-                f"and save it as {file}."
+                f"Cannot download {what}: {scrub(str(error), url)}\n"
+                f"Check the network, or fetch {redact(url)} elsewhere and save it as {file}."
             ) from None
     return file
 

@@ -185,3 +185,11 @@ def test_published_weights_offline(tmp_path, monkeypatch):
     with pytest.raises(EdgedetError, match="Cannot download the COCO weights") as error:
         load_model("retinanet-r50-coco")
     assert str(Path(tmp_path, "hub", "checkpoints")) in str(error.value)
+
+
+@pytest.mark.parametrize("login", ["user:s3cret", "user:s3cret#/x", "s3cret"])
+def test_a_login_in_a_checkpoints_address_goes_nowhere(monkeypatch, login):
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_: pytest.fail("It was sent."))
+    with pytest.raises(EdgedetError, match="with a login") as error:
+        download(f"https://{login}@example.org/best.pth", "the checkpoint")
+    assert "s3cret" not in str(error.value)

@@ -142,7 +142,7 @@ def test_workers_give_the_same_batches_and_plain_errors(scenes, loading):
     for alone, shared in zip(batches(split, 0), batches(split, 2), strict=True):
         assert alone.pixels.equal(shared.pixels) and alone.targets.boxes.equal(shared.targets.boxes)
     with pytest.raises(EdgedetError, match=r"^\S+\.jpg is 128x96"):
-        batches(replace(split, sizes=split.sizes + 1), 1)
+        batches(replace(split, sizes=split.sizes + 9), 1)
 
 
 def test_anchors_are_fitted_only_when_they_miss(scenes):
