@@ -55,9 +55,7 @@ def require_file(path: PathLike, what: str) -> Path:
     return file
 
 
-def require_output(
-    output: PathLike, inputs: Iterable[PathLike | None] = (), kind: Kind | None = None
-) -> Path:
+def require_output(output: PathLike, inputs: Iterable[PathLike | None], kind: Kind) -> Path:
     """Return `output` if a result of `kind` may be written there. Call it before the work.
 
     It must be a file name in a place that can be written, and none of `inputs` under any name.
@@ -68,7 +66,7 @@ def require_output(
 
 
 def require_outputs(
-    outputs: Iterable[tuple[PathLike | None, Kind | None]], inputs: Iterable[PathLike | None] = ()
+    outputs: Iterable[tuple[PathLike | None, Kind]], inputs: Iterable[PathLike | None] = ()
 ) -> None:
     """`require_output` for each (path, kind) of a command, which must also name different files.
 
@@ -91,7 +89,7 @@ def require_outputs(
             raise EdgedetError(f"{file} is named for two outputs. Choose another name.")
         named.add(os.path.normcase(target))
         _require_writable(file, Path(target).parent)
-        if kind and _has_content(file) and not kind.recognises(file):
+        if _has_content(file) and not kind.recognises(file):
             raise EdgedetError(
                 f"{file} exists, and is not {kind.name} that edgedet wrote.\n"
                 "Choose another name for the output, or move or delete that file."
