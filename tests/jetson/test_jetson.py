@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -34,11 +35,11 @@ def export(file, *options):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """The demo's detector, exported on this machine."""
+    """Exports the demo's detector on this machine, in the form that is named."""
     folder = tmp_path_factory.mktemp("models")
     scenes = write_dataset(folder / "scenes", train=16, val=6)
     int8 = ["--int8", "--calib", str(scenes), "--table", str(folder / "table.json")]
-    small = ["--size", "128x224", "--force-size"]
+    small = ["--size", "64x128", "--force-size"]
     options = {
         "fp32": [],
         "fp16": ["--fp16"],
@@ -46,7 +47,7 @@ def models(tmp_path_factory):
         "small-fp32": small,
         "small-fp16": ["--fp16", *small],
     }
-    return {name: export(folder / f"{name}.onnx", *words) for name, words in options.items()}
+    return cache(lambda name: export(folder / f"{name}.onnx", *options[name]))
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +118,7 @@ def test_the_demo_finds_the_shapes(boot, tmp_path):
 
 @pytest.mark.parametrize("precision", LIMITS)
 def test_infer_gives_this_machines_boxes(boot, models, frames, tmp_path, precision):
-    command = ["infer", models[precision], frames, "--score-thr", THRESHOLD, "--device", "cpu"]
+    command = ["infer", models(precision), frames, "--score-thr", THRESHOLD, "--device", "cpu"]
     assert main([*map(str, command), "--json", str(tmp_path / "here.jsonl")]) == 0
     succeeded(boot().edgedet(*command, "--json", tmp_path / "arm.jsonl"))
     here, arm = read_boxes(tmp_path / "here.jsonl"), read_boxes(tmp_path / "arm.jsonl")
@@ -138,20 +139,20 @@ def test_infer_gives_this_machines_boxes(boot, models, frames, tmp_path, precisi
     [("small-fp32", "small-fp32"), ("small-fp16", "small-fp32"), ("int8", "int8")],
 )
 def test_the_builds_check_passes_a_sound_plan(boot, models, source, plan):
-    assert "agrees" in succeeded(boot().run(STAND_IN, models[source], models[plan])).stdout
+    assert "agrees" in succeeded(boot().run(STAND_IN, models(source), models(plan))).stdout
 
 
 def test_the_builds_check_fails_a_faulty_plan(boot, models):
-    done = boot().run(STAND_IN, models["small-fp16"], models["small-fp32"], "swapped")
+    done = boot().run(STAND_IN, models("small-fp16"), models("small-fp32"), "swapped")
     assert done.returncode == 1 and "No plan was written" in done.stderr
 
 
 def test_the_builds_check_allows_for_real_fp16(boot, models):
     """From 1.19 on, ONNX Runtime computes the reference in FP16 on ARM."""
-    done = boot(12, 12, pinned=False).run(STAND_IN, models["small-fp16"], models["small-fp32"])
+    done = boot(12, 12, pinned=False).run(STAND_IN, models("small-fp16"), models("small-fp32"))
     assert "agrees" in succeeded(done).stdout
 
 
 def test_a_check_that_cannot_run_costs_no_plan(boot, models):
-    done = boot(pinned=False).run(STAND_IN, models["small-fp32"], models["small-fp32"])
+    done = boot(pinned=False).run(STAND_IN, models("small-fp32"), models("small-fp32"))
     assert "not checked" in succeeded(done).stdout
