@@ -195,7 +195,7 @@ class ModelSpec:
     decode: Decode
     two_stage: TwoStage | None = None
     # What training learned. Models from elsewhere have none of it.
-    best_threshold: float | None = None  # The score from which boxes were most often right.
+    best_threshold: float | None = None  # The score from which boxes gave the best counts.
     trained_size: Size | None = None  # The input size that the weights were validated at.
     holdout: int | None = None  # The version of the rule that held images out of unsplit data.
     built_with: dict[str, str] = field(default_factory=dict)  # Tool or device -> version or name.

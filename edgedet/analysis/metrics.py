@@ -43,10 +43,11 @@ class Metrics:
         """The best score threshold at IoU 0.5, or None if no detection is right."""
         return best_f1(self.split, self.detections, any_class=self.proposals)
 
-    @property
+    @cached_property
     def best_threshold(self) -> float | None:
-        """The threshold of `best_f1` as `eval` prints it, and as a trained model carries it."""
-        return round(self.best_f1.threshold, 3) if self.best_f1 else None
+        """What a trained model carries: near the best F1, the threshold with the truest count."""
+        point = best_f1(self.split, self.detections, any_class=self.proposals, true_count=True)
+        return round(point.threshold, 3) if point else None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -54,6 +55,7 @@ class Metrics:
             **self.summary,
             "images": len(self.split),
             "best_f1": self.best_f1 and asdict(self.best_f1),
+            "best_threshold": self.best_threshold,
             "per_class": self.per_class,
         }
 
@@ -112,7 +114,8 @@ def metrics_table(metrics: Metrics) -> Group:
         parts.append(
             Text(
                 f"Best F1 {best.f1:.3f} at score threshold {best.threshold:.3f}: "
-                f"precision {best.precision:.3f}, recall {best.recall:.3f} (IoU 0.5)."
+                f"precision {best.precision:.3f}, recall {best.recall:.3f} (IoU 0.5).\n"
+                f"Best threshold for counting: {metrics.best_threshold:.3f}."
             )
         )
     return Group(*parts)

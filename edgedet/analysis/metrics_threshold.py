@@ -12,6 +12,8 @@ from edgedet.data.dataset import Split
 from edgedet.detections import Detections
 
 MATCH_IOU = 0.5
+_COUNT_TOLERANCE = 0.01  # A count this near to the true one is as good as any.
+_F1_TOLERANCE = 0.03  # The most F1 that a truer count may cost.
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,13 @@ class OperatingPoint:
 
 
 def best_f1(
-    split: Split, detections: Sequence[Detections], *, any_class: bool
+    split: Split, detections: Sequence[Detections], *, any_class: bool, true_count: bool = False
 ) -> OperatingPoint | None:
-    """Return the best operating point, or None if no detection is right."""
+    """Return the best operating point, or None if no detection is right.
+
+    F1's top is flat, and its very peak can keep a tenth too few boxes or too many. With
+    `true_count`, a little F1 is given up to keep about as many boxes as there are objects.
+    """
     outcomes = [_match(split, index, found, any_class) for index, found in enumerate(detections)]
     scores, right = np.concatenate([np.zeros((2, 0)), *outcomes], axis=1)
     if not right.any():
@@ -36,8 +42,12 @@ def best_f1(
     scores, hits, kept = scores[order], np.cumsum(right[order]), np.arange(1, len(order) + 1)
     total = np.count_nonzero(split.truth[:, 5] == 0)
     f1 = 2 * hits / (kept + total)
-    f1[:-1][scores[:-1] == scores[1:]] = 0  # No threshold parts equal scores.
+    f1[:-1][scores[:-1] == scores[1:]] = -1  # No threshold parts equal scores.
     best = int(f1.argmax())
+    if true_count:
+        miscount = np.maximum(np.abs(kept - total), _COUNT_TOLERANCE * total)
+        miscount[f1 < f1[best] - _F1_TOLERANCE] = np.inf
+        best = int(np.where(miscount == miscount.min(), f1, -1).argmax())
     # Halfway to the next score down, so that the threshold survives rounding.
     threshold = scores[best : best + 2].mean() if best + 1 < len(scores) else scores[best] * 0.99
     values = threshold, f1[best], hits[best] / kept[best], hits[best] / total

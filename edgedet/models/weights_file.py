@@ -36,7 +36,7 @@ class Checkpoint:
     preset: str | None = None
     settings: Settings | None = None  # Those that the model was trained with.
     ranges: dict[str, float] = field(default_factory=dict)  # Learned by --qat.
-    best_threshold: float | None = None  # The score with the best F1 in validation.
+    best_threshold: float | None = None  # The score from which boxes gave the best counts.
     trained_size: Size | None = None  # The input size, if edgedet trained these weights.
     dataset: str | None = None  # The absolute path of the data that it was trained on.
     holdout: int | None = None  # The version of the rule that held images out of unsplit data.

@@ -40,7 +40,7 @@ def format_description(model: dict[str, Any]) -> str:
         size += ", trained at {}x{}".format(*model["trained_size"])
     threshold = f"{DEFAULT_THRESHOLD:g}, the default: the model carries none of its own"
     if model["best_threshold"] is not None:
-        threshold = f"{model['best_threshold']:g}, which had the best F1 in training"
+        threshold = f"{model['best_threshold']:g}, fitted in training"
     tools = [f"{key} {value}" for key, value in model["built_with"].items() if key != "source"]
     rows = {
         "File": f"{model['file']} ({_KINDS[model['kind']]}, {model['bytes'] / 1e6:.1f} MB)",

@@ -210,3 +210,14 @@ def test_the_plot_shows_the_worst_classes(split, tmp_path, count, drawn):
     lines = [line for line in figure.axes[0].lines if line.get_label().startswith("class")]
     assert lines[0].get_label() == f"class{count - 1} 0.000"
     assert len({(line.get_color(), line.get_linestyle()) for line in lines}) == drawn
+
+
+@pytest.mark.parametrize(("sure", "kept"), [(95, 99), (80, 86)])
+def test_the_best_threshold_gives_up_a_little_f1_for_a_true_count(split, sure, kept):
+    split = one_image(split, [0] * 50 + [1] * 50)
+    labels = np.append(split.labels[:sure], [0] * (100 - sure))  # The last have the wrong class.
+    boxes = np.vstack([split.boxes, split.boxes + 0.1])
+    unsure = found(split, boxes, np.linspace(0.9, 0.1, 200), np.append(labels, split.labels * 0))
+    metrics = evaluate_detections(split, [unsure])
+    assert len(unsure.above(metrics.best_f1.threshold)) == sure
+    assert len(unsure.above(metrics.best_threshold)) == kept

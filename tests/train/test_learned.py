@@ -84,7 +84,7 @@ def test_the_limit_on_boxes_is_fitted_to_the_fullest_image(scenes):
 
 
 def test_an_exported_model_carries_what_training_learned(run, scenes, tmp_path, capsys):
-    best = evaluate("retinanet-nano", run.best, data=scenes).best_f1.threshold
+    best = evaluate("retinanet-nano", run.best, data=scenes).best_threshold
     fuse_checkpoint("retinanet-nano", run.best, tmp_path / "fused.pth")
     export_model("retinanet-nano", tmp_path / "fused.pth", tmp_path / "m.onnx", frame_size=(9, 16))
     spec = read_spec(tmp_path / "m.onnx")
