@@ -1,15 +1,19 @@
 """Against what MMDetection 3.3.0 computes for its stock configs, within the data's tolerances."""
 
 import json
-import runpy
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from mmdet_reference import weights
 
 from edgedet.cli.main import main
+from edgedet.config.load import load_settings
+from edgedet.config.read_model import read_model
 from edgedet.data.augment import Example
 from edgedet.data.loader import Batch, Normaliser, collate
 from edgedet.media.images import read_image, write_image
@@ -18,6 +22,7 @@ from edgedet.models.postprocess import postprocess, propose
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.torch_pooling import pool_rois
 
+ROOT = Path(weights.__file__).parent
 CASES = [
     "retinanet_r18_fpn_1x_coco",
     "retinanet_r50_fpn_1x_coco",
@@ -30,21 +35,27 @@ CASES = [
 
 
 @pytest.fixture(scope="module", params=CASES)
-def case(request, test_data, stock_configs, tmp_path_factory):
-    root = test_data / "mmdet-reference"
-    tools, folder = runpy.run_path(str(root / "weights.py")), root / request.param
+def case(request, tmp_path_factory):
+    folder = ROOT / request.param
     facts = json.loads((folder / "case.json").read_text())
     checkpoint = tmp_path_factory.mktemp("reference") / "weights.pth"
-    tools["write_checkpoint"](folder, checkpoint)
-    config, options = stock_configs / facts["config"], facts["overrides"]
+    weights.write_checkpoint(folder, checkpoint)
+    config, options = folder / "config.json", facts["overrides"]
     loaded = load_model(config, checkpoint, options | facts["training"]["overrides"], training=True)
 
     def image(entry):
-        return tools["make_image"](entry["seed"], entry["height"], entry["width"])
+        return weights.make_image(entry["seed"], entry["height"], entry["width"])
 
     arrays = np.load(folder / "expected.npz")
     yield SimpleNamespace(**locals())
     checkpoint.unlink()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_stored_config_is_the_stock_one(stock_configs, name):
+    stock = stock_configs / json.loads((ROOT / name / "case.json").read_text())["config"]
+    ours, theirs = (load_settings(file) for file in (ROOT / name / "config.json", stock))
+    assert read_model(ours, training=True) == read_model(theirs, training=True)
 
 
 def assert_same_boxes(case, name, found):
@@ -95,7 +106,7 @@ def test_tensors_and_detections(case):
 
 
 def test_pipeline(case):
-    found = case.loaded(read_image(case.root / "pipeline.png"))
+    found = case.loaded(read_image(ROOT / "pipeline.png"))
     assert_same_boxes(case, "pipeline.detections", (found.boxes, found.scores, found.labels))
 
 
@@ -115,11 +126,22 @@ def test_losses(case, name):
     inputs = Normaliser(model.config, torch.device("cpu"))(
         Batch(*collate(examples, model.config, (0, 1)), ())
     )
-    losses = {key: float(value) for key, value in model.loss(*inputs).items()}
+    stages, ties = model.roi_head.stages if model.roi_head else [], []
+
+    def count_ties(stage, inputs, outputs):
+        """Rounding decides if a RoI is background where its logit equals the best object's."""
+        gaps = outputs[0][..., -1] - outputs[0][..., :-1].amax(-1)
+        ties.append(int((gaps.abs() < 1e-4).sum()))
+
+    with ExitStack() as hooks:
+        for stage in stages:
+            hooks.enter_context(stage.register_forward_hook(count_ties))
+        losses = {key: float(value) for key, value in model.loss(*inputs).items()}
     expected = {key: np.sum(value) for key, value in batch["losses"].items()}
-    for key in [key for key in expected if key.endswith("acc")]:
-        # A count of 4,000 RoIs' best classes, of which one may tip over by rounding.
-        assert losses.pop(key) == pytest.approx(expected.pop(key), abs=0.03)
+    assert sum(ties) <= 1
+    for key, tied in zip([key for key in expected if key.endswith("acc")], ties, strict=True):
+        # It is a percentage of some 4,000 RoIs.
+        assert losses.pop(key) == pytest.approx(expected.pop(key), abs=1e-4 + tied * 100 / 4000)
     assert losses == pytest.approx(expected, rel=1e-4, abs=1e-8)
 
 
