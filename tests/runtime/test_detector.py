@@ -254,14 +254,19 @@ def detectors(count):
 detector, kept = edgedet.Detector(sys.argv[1], threads=1), []
 frames(500), detectors(20)
 before = usage()
-frames(int(os.environ.get("EDGEDET_SOAK_FRAMES", 10_000)))
+sizes = [before[0]]
+for _ in range(5):
+    frames(int(os.environ.get("EDGEDET_SOAK_FRAMES", 10_000)) // 5)
+    sizes.append(resident_bytes())
 middle = usage()
 detectors(200)
-print(json.dumps([before, middle, usage()]))
+print(json.dumps([before, middle, usage(), sizes]))
 """
     models = toy_model(tmp_path / "small.onnx", size=(32, 32)), toy_model(tmp_path / "m.onnx")
     # Otherwise glibc keeps a few freed megabytes, more or fewer by chance.
-    before, middle, after = run_python(code, *models, MALLOC_MMAP_THRESHOLD_="65536")
-    assert middle[0] - before[0] < 1_000_000  # A long run takes one step of 0.65 MB, and no more.
+    before, middle, after, sizes = run_python(code, *models, MALLOC_MMAP_THRESHOLD_="65536")
+    # A leak shows in every fifth of the run. A long run also takes a single step of 0.65 MB.
+    *others, largest = sorted(np.diff(sizes))
+    assert sum(others) < 100_000 and largest < 750_000
     assert after[0] - middle[0] < 3_000_000  # An input buffer for each would be 29 MB.
     assert before[1:] == middle[1:] == after[1:]

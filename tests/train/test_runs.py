@@ -142,9 +142,8 @@ def test_a_nan_loss_names_its_batch_and_keeps_the_last_good_weights(scenes, tmp_
     load_model("retinanet-nano", tmp_path / "last.pth")
 
 
-# A new RPN's scores nearly tie, so rounding reorders some proposals, and others are sampled.
-@pytest.mark.parametrize(("family", "tolerance"), [("retinanet", 1e-4), ("faster-rcnn", 0.05)])
-def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family, tolerance):
+@pytest.mark.parametrize("family", ["retinanet", "faster-rcnn"])
+def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family):
     def thin_out(content):  # Some steps then give one of the processes no objects.
         content["annotations"] = [a for a in content["annotations"] if a["image_id"] % 2]
 
@@ -156,6 +155,19 @@ def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family, tol
         "train_cfg.max_epochs": 1,
         "train_dataloader.dataset.pipeline.0.mosaic": 0,
     }
+    if family == "faster-rcnn":
+        # A new RPN's scores nearly tie, so rounding reorders its proposals. With every anchor
+        # proposed and every proposal learned from, their order has no effect.
+        options |= {
+            "input_size": [64, 64],  # Few anchors and a small head keep that quick.
+            "model.rpn_head.anchor_generator.ratios": [1.0],
+            "model.roi_head.bbox_roi_extractor.roi_layer.output_size": 2,
+            "model.roi_head.bbox_head.roi_feat_size": 2,
+            "model.train_cfg.rpn_proposal.nms_pre": 2000,
+            "model.train_cfg.rpn_proposal.max_per_img": 2000,
+            "model.train_cfg.rpn_proposal.nms.iou_threshold": 1.0,
+            "model.train_cfg.rcnn.sampler.num": 4000,
+        }
     quick_train(data, tmp_path / "one", f"{family}-nano", options)
     launcher = [
         sys.executable,
@@ -177,9 +189,7 @@ def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family, tol
     )
     one, two = log_rows(tmp_path / "one"), log_rows(tmp_path / "two")
     assert len(one) == 3
-    if family == "faster-rcnn":
-        del one[-1], two[-1]  # Its metrics would move with those samples.
-    assert two == [pytest.approx(row, rel=tolerance, abs=tolerance / 10) for row in one]
+    assert two == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in one]
 
 
 @pytest.mark.parametrize("family", ["retinanet", "faster-rcnn"])
