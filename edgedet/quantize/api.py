@@ -106,7 +106,8 @@ class Quantizer:
         options, spec, model = self.options, self.spec, self._model_digest()
         with tempfile.TemporaryDirectory() as folder:
             classes = None if spec.family == "RPN" else spec.classes
-            samples = choose_samples(source, options.images, classes, Path(folder))
+            holdout = self.checkpoint.holdout
+            samples = choose_samples(source, options.images, classes, Path(folder), holdout)
             key = digest(
                 [
                     model,
@@ -124,6 +125,7 @@ class Quantizer:
                     return table.recipe, [
                         f"Using {path}, made from the same model and images.",
                         str(table.accuracy),
+                        *samples.notes,
                     ]
                 if not Path(path).exists():  # Find out now if its folder cannot be written to.
                     require_output(path, (), output_kinds.CALIBRATION_TABLE)
@@ -143,7 +145,7 @@ class Quantizer:
             if self.checkpoint.ranges
             else f"Calibrated on {len(samples.calibration)} images"
         )
-        return recipe, [f"{how}, and wrote {path}.", str(accuracy)]
+        return recipe, [f"{how}, and wrote {path}.", str(accuracy), *samples.notes]
 
     def _guarded(self, samples: Samples, scratch: Path) -> tuple[Recipe, Accuracy]:
         graph, spec, files = self.baseline, self.spec, samples.calibration

@@ -3,16 +3,18 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+from edgedet.cli.main import main
 from edgedet.config import mmengine_files
 from edgedet.config.load import load_settings
 from edgedet.config.read_model import read_model
 from edgedet.config.read_training import read_training
 from edgedet.config.settings import lookup, parse_options, with_options
 from edgedet.errors import EdgedetError
-from edgedet.other_tools import refuse_yolo_checkpoint
+from edgedet.media.images import write_image
 
 VERSION_2_DATA = {
     "test": {
@@ -163,17 +165,25 @@ class DetectionModel:
 
 
 @pytest.mark.parametrize("module", ["ultralytics.nn.tasks", "models.yolo", None])
-def test_a_yolo_checkpoint_is_called_that(tmp_path, monkeypatch, module):
+def test_a_yolo_checkpoint_is_called_that(tmp_path, monkeypatch, capsys, module):
     content = {"model.0.conv.weight": torch.zeros(1)}
     if module:
         monkeypatch.setattr(DetectionModel, "__module__", module)
         for name in (module, module.partition(".")[0]):
             monkeypatch.setitem(sys.modules, name, sys.modules[__name__])
         content = {"model": DetectionModel()}
-    torch.save(content, tmp_path / "best.pt")
-    for read in (refuse_yolo_checkpoint, load_settings):
-        with pytest.raises(EdgedetError, match=r"best\.pt is a YOLO checkpoint"):
-            read(tmp_path / "best.pt")
+    monkeypatch.chdir(tmp_path)
+    torch.save(content, "best.pt")
+    write_image("a.png", np.zeros((8, 8, 3), np.uint8))
+    for command in (
+        "info best.pt",
+        "infer best.pt a.png",
+        "export best.pt -o m.onnx",
+        "export retinanet-nano best.pt -o m.onnx",
+        "build best.pt",
+    ):
+        assert main(command.split()) == 1
+        assert "best.pt is a YOLO checkpoint" in capsys.readouterr().err, command
 
 
 def test_a_yolo_config_is_called_that(tmp_path):
