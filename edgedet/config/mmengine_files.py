@@ -1,4 +1,4 @@
-"""MMEngine's config reader, kept from the two things that make it fail on a sound config."""
+"""MMEngine's config reader, kept from the things that make it fail on a sound config."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
 
 _PATCHING = threading.RLock()
@@ -43,8 +43,17 @@ def import_mmengine() -> ModuleType:
 def run_config(file: Path) -> dict[str, Any]:
     """Return the variables of a config and its `_base_` chain. It can raise anything."""
     reader = import_mmengine().Config
-    with _PATCHING, patch.object(reader, "_get_cfg_path", _find_base):
+    with (
+        _PATCHING,
+        patch.object(reader, "_get_cfg_path", _find_base),
+        patch("mmengine.config.config.open", _open_past_bom),
+    ):
         return reader.fromfile(file, import_custom_modules=False, lazy_import=False).to_dict()
+
+
+def _open_past_bom(file: str, mode: str = "r", encoding: str | None = None) -> IO[Any]:
+    """Python runs a file that starts with a byte-order mark, so such a config must load too."""
+    return open(file, mode, encoding="utf-8-sig" if mode == "r" else encoding)
 
 
 def _find_base(base: str, config: str) -> tuple[str, None]:

@@ -107,6 +107,14 @@ def test_a_version_1_config_is_called_that(loaded):
         loaded({"model": model, "data": VERSION_2_DATA})
 
 
+@pytest.mark.parametrize("suffix", [".py", ".json", ".yaml"])
+def test_a_config_saved_on_windows_loads(tmp_path, suffix):
+    text = {".py": "a = 1\n", ".json": '{"a": 1}\n', ".yaml": "a: 1\n"}[suffix]
+    (tmp_path / f"base{suffix}").write_text(text, "utf-8-sig", newline="\r\n")
+    (tmp_path / "mine.py").write_text(f"_base_ = 'base{suffix}'\nb = 'é'\n", "utf-8-sig")
+    assert load_settings(tmp_path / "mine.py") == {"a": 1, "b": "é"}
+
+
 def test_scopes_change_nothing(loaded):
     scoped = {"model._scope_": "mmdet", "model.neck.type": "mmdet.FPN"}
     assert loaded(preset("retinanet", scoped)) == preset("retinanet")
