@@ -1,3 +1,5 @@
+"""Calibration, tables and the guard, on a tiny model. test_budget.py holds the accuracy."""
+
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +12,6 @@ from support.text_mutations import mutations
 from support.training import SIZE, quick_train
 
 from edgedet import Detector
-from edgedet.analysis.evaluate import evaluate
 from edgedet.cli.main import main
 from edgedet.data.scenes import Scene
 from edgedet.errors import EdgedetError
@@ -45,12 +46,9 @@ def table(trained, data, tmp_path_factory):
     return folder / "table.json"
 
 
-def test_int8_keeps_accuracy_and_scores(trained, data, table):
+def test_the_guard_measures_ap_on_the_other_half_of_the_images(table):
     accuracy = read_table(table).accuracy
     assert (accuracy.measure, accuracy.images) == ("AP", 32) and accuracy.score_shift < 0.02
-    fp32, quantized = evaluate(*trained, data=data), evaluate(table.with_name("m.onnx"), data=data)
-    assert fp32.summary["AP"] > 0.05
-    assert quantized.summary["AP"] == pytest.approx(fp32.summary["AP"], abs=0.03)
 
 
 def test_a_table_alone_builds_the_same_file_and_any_batch(trained, table):
@@ -200,9 +198,6 @@ def test_qat_learns_scales_that_the_export_uses(trained, data):
     scales = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load("m.onnx").graph.initializer}
     assert scales["images.scale.fp16"] == np.float16(
         read_checkpoint(result.best).ranges["backbone.net.conv1.0"] / 127
-    )
-    assert evaluate("m.onnx", data=data).summary["AP"] == pytest.approx(
-        result.metrics["AP"], abs=0.03
     )
     with pytest.raises(EdgedetError, match="--init"):
         quick_train(data, "other", qat=True)
