@@ -50,11 +50,15 @@ def test_int8_keeps_the_budget(demo_data, fp32_points, default_table):
     assert fp32_points - points_of(default_table.with_name("m.onnx"), demo_data) <= BUDGET
 
 
-def test_ranges_that_are_too_narrow_break_the_budget(demo_data, fp32_points, default_table):
+def test_ranges_that_are_too_narrow_break_the_budget(
+    demo_data, fp32_points, default_table, monkeypatch
+):
     table = read_table(default_table)
     ranges = {name: 0.6 * limit for name, limit in table.recipe.ranges.items()}
     write_table("narrow.json", replace(table, recipe=replace(table.recipe, ranges=ranges)))
     options = Int8Options(table="narrow.json")
+    # The export's own check would refuse this file before its AP could be measured.
+    monkeypatch.setattr("edgedet.export.api.check_file", lambda *arguments: "Not checked.")
     export_model(PRESET, CHECKPOINT, "m.onnx", precision="int8", int8=options)
     assert fp32_points - points_of("m.onnx", demo_data) > BUDGET
 
