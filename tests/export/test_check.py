@@ -181,6 +181,9 @@ def sound_cases():
 def test_sound_exports_pass(tmp_path, pictures, family, precision, form, seed):
     choose = random.Random(seed)
     backbone = choose.choice(["test_resnet", "mobilenetv4_conv_small_035"])
+    if precision == "int8":
+        # With no guard, INT8 can drown a random MobileNet in noise, and the check refuses that.
+        backbone = "test_resnet"
     size = [choose.randint(48, 200), choose.randint(48, 260)]
     # The norms get their statistics at this size. At another, random layers magnify all noise.
     settings = {"model.backbone.model_name": backbone, "input_size": size}
