@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import groupby, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from edgedet.data.annotations import Annotations, broken, coordinate, flag, number, stated_size
 from edgedet.data.classes import class_name
-from edgedet.data.folders import UNNAMED, Tree, path_parts, read_start, shared_start
+from edgedet.data.folders import UNNAMED, Tree, path_parts, read_start
 from edgedet.data.layout import Part
 from edgedet.data.leftovers import OTHER_TASKS, describe
 from edgedet.errors import EdgedetError
@@ -214,26 +214,24 @@ class _CocoFile:
                     "Name the file after its split, as in val.json, or put it beside its images."
                 )
 
-    def _candidate_folders(self) -> list[list[str]]:
-        """Return groups of folders to search in turn: the nearest first, other splits' last."""
+    def _candidate_folders(self) -> Iterator[list[str]]:
+        """Yield groups of folders to search in turn: the nearest first, other splits' last."""
         tree, home, split = self.tree, self.path.parent, self.tree.split_of(self.path)
-
-        def distance(folder: Path) -> int:
-            return len(home.parts) - shared_start([home.parts, folder.parts])
 
         def rank(folder: Path) -> tuple[bool, ...]:
             name = folder.name.lower()
             namesake = bool(re.search(rf"(^|_){re.escape(name)}($|_)", self.path.stem.lower()))
             return tree.split_of(folder) != split, "image" not in name, not namesake  # Not "masks".
 
-        ranked = sorted(tree.folders(), key=lambda folder: (distance(folder), rank(folder)))
-        likely = [folder for folder in ranked if tree.split_of(folder) in (split, UNNAMED)]
+        ranked: dict[Path, None] = {}
+        for top in (folder for folder in (home, *home.parents) if folder.is_relative_to(tree.root)):
+            group = sorted((f for f in tree.folders(top) if f not in ranked), key=rank)
+            ranked |= dict.fromkeys(group)
+            yield [str(folder) for folder in group if tree.split_of(folder) in (split, UNNAMED)]
         beside = [tree.root.parent / name for name in ("", f"images/{split}", split, "images")]
-        groups = [list(group) for _, group in groupby(likely, key=distance)]
-        groups.append([*beside, Path(tree.root.anchor)])
-        if not any(tree.has_images(f) and tree.split_of(f) == split != UNNAMED for f in likely):
-            groups.append(ranked)
-        return [list(map(str, group)) for group in groups]
+        yield [*map(str, beside), tree.root.anchor]
+        if not any(tree.has_images(f) and tree.split_of(f) == split != UNNAMED for f in ranked):
+            yield list(map(str, ranked))
 
 
 def _find_folder(tree: Tree, *names: str) -> Path:

@@ -24,7 +24,7 @@ def find_yolo(tree: Tree, file: Path | None) -> list[Part]:
     labelled = [folder for folder in tree.folders() if reader.label_count(folder)]
     if not labelled and not file and not tree.files(tree.root, "data.yaml"):
         return []
-    reader.labelled = labelled
+    reader.labelled = set(labelled)
     inferred = [reader.part(folder, None) for folder in labelled]
     try:
         described = reader.descriptions.with_splits()
@@ -77,7 +77,7 @@ def _lists(tree: Tree) -> list[Path]:
 class _Reader:
     def __init__(self, tree: Tree, file: Path | None) -> None:
         self.tree, self.descriptions = tree, Descriptions(tree, file)
-        self.labelled: list[Path] = []
+        self.labelled: set[Path] = set()
         self.labels_of = cache(self._labels_of)
 
     def part(

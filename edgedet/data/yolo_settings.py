@@ -58,7 +58,7 @@ class Descriptions:
         found = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in reversed(inside))
         return list(filter(None, found))
 
-    def for_labels(self, folder: Path, stated: Settings | None, labelled: list[Path]) -> Settings:
+    def for_labels(self, folder: Path, stated: Settings | None, labelled: set[Path]) -> Settings:
         """Return what names the classes of the labels in `folder`.
 
         Args:
@@ -85,7 +85,7 @@ class Descriptions:
             return Settings(folder)
         # Names from elsewhere serve if they are the only ones, and not those of another export.
         home = others[0].file.parent
-        foreign = any(place.is_relative_to(home) for place in labelled) and home not in self._outer
+        foreign = home not in self._outer and not labelled.isdisjoint(self.tree.folders(home))
         if self.tree.root in folder.parents and self.tree.split_of(folder) in ("val", "test"):
             foreign = False
         if foreign or any(other.names != others[0].names for other in others):
