@@ -39,11 +39,14 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     scenes = write_dataset(folder / "scenes", train=16, val=6)
     int8 = ["--int8", "--calib", str(scenes), "--table", str(folder / "table.json")]
+    # One value that rounds the other way changes all later layers a little, and NMS then keeps a
+    # weak box's neighbour in its place. With nothing suppressed, every box must have its partner.
+    unsuppressed = ["model.test_cfg.nms.iou_threshold=1.0", "model.test_cfg.max_per_img=1000"]
     small = ["--size", "64x128", "--force-size"]
     options = {
         "fp32": [],
         "fp16": ["--fp16"],
-        "int8": int8,
+        "int8": [*int8, "--cfg-options", *unsuppressed],
         "small-fp32": small,
         "small-fp16": ["--fp16", *small],
     }
