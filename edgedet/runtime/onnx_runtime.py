@@ -43,6 +43,9 @@ def open_session(
     # Workers spin between nodes, which is fast. Between frames, that would starve the decoder.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.load_model_format", "ONNX")  # Whatever the suffix.
+    # One memory plan for all runs suits only fixed shapes. With others, 1.18 overwrites tensors
+    # that are still in use, from the second run on.
+    options.enable_mem_pattern = spec.nms == "runtime" and not spec.two_stage
     if trace is not None:
         options.enable_profiling = True
         options.profile_file_prefix = str(trace)

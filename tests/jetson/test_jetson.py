@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
+from support.models import tiny_export
 
 from edgedet.cli.main import main
 from edgedet.data.scenes import Scene, write_dataset
@@ -119,9 +120,12 @@ def test_the_demo_finds_the_shapes(boot, tmp_path):
         assert len(list(video.decode(video=0))) == 2
 
 
-@pytest.mark.parametrize("precision", LIMITS)
-def test_infer_gives_this_machines_boxes(boot, models, frames, tmp_path, precision):
-    command = ["infer", models(precision), frames, "--score-thr", THRESHOLD, "--device", "cpu"]
+@pytest.mark.parametrize(
+    ("precision", "two_stage"), [("fp32", False), ("fp16", False), ("int8", False), ("fp32", True)]
+)
+def test_infer_gives_this_machines_boxes(boot, models, frames, tmp_path, precision, two_stage):
+    model = tiny_export(tmp_path, "faster-rcnn") if two_stage else models(precision)
+    command = ["infer", model, frames, "--score-thr", THRESHOLD, "--device", "cpu"]
     assert main([*map(str, command), "--json", str(tmp_path / "here.jsonl")]) == 0
     succeeded(boot().edgedet(*command, "--json", tmp_path / "arm.jsonl"))
     here, arm = read_boxes(tmp_path / "here.jsonl"), read_boxes(tmp_path / "arm.jsonl")
