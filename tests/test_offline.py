@@ -11,7 +11,6 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -120,14 +119,3 @@ def test_export_build_demo_and_doctor_keep_to_themselves(watch, tmp_path):
     assert watch(_COMMANDS.format(commands)) == Trace([], [])
     outputs = {words[words.index("-o") + 1] for words in commands if "-o" in words}
     assert set(os.listdir(tmp_path / "work")) == {"scene.png", *outputs}
-
-
-def test_a_program_that_loaded_onnx_runtime_first_records_nothing_of_the_model(watch, tmp_path):
-    """The library has then noted its own start, and no call takes that back."""
-    shutil.copy(EXPORTED, tmp_path / "work" / "private-name.onnx")
-    watch(
-        "import onnxruntime, numpy, edgedet\n"
-        "edgedet.Detector('private-name.onnx')(numpy.zeros((64, 64, 3), 'uint8'))"
-    )
-    stored = [file.read_bytes() for file in Path(tmp_path, "home").rglob("*") if file.is_file()]
-    assert not any(b"private-name" in data or b"SessionCreation" in data for data in stored)

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -67,6 +68,13 @@ def test_there_is_a_thread_for_each_usable_core(tmp_path, monkeypatch, allowed, 
     monkeypatch.setattr(onnx_setup, "_CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     assert onnx_setup.default_threads() == threads
+
+
+def test_telemetry_is_turned_off_in_a_library_that_was_loaded_first(monkeypatch):
+    loaded = Mock()
+    monkeypatch.setitem(sys.modules, "onnxruntime", loaded)
+    onnx_setup.load_onnxruntime.__wrapped__()
+    loaded.disable_telemetry_events.assert_called_once()
 
 
 def test_a_widened_fp16_graph_gives_the_same_boxes(monkeypatch):
