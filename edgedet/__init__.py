@@ -10,7 +10,7 @@ from edgedet.errors import EdgedetError
 
 if TYPE_CHECKING:
     from edgedet.detections import Detections
-    from edgedet.runtime.detector import Detector
+    from edgedet.detector import Detector
 
 __version__ = "0.1.0"
 __all__ = ["Detections", "Detector", "EdgedetError", "__version__"]
@@ -21,7 +21,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # Loaded on first use, so that `edgedet --help` does not wait for NumPy.
-_LAZY = {"Detections": "edgedet.detections", "Detector": "edgedet.runtime.detector"}
+_LAZY = {"Detections": "edgedet.detections", "Detector": "edgedet.detector"}
 
 
 def __getattr__(name: str) -> Any:

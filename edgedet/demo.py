@@ -9,17 +9,17 @@ from pathlib import Path
 
 from edgedet import output_kinds
 from edgedet.analysis.profile import profile
-from edgedet.analysis.profile_report import Profile
 from edgedet.analysis.profile_run import ProfileOptions
+from edgedet.analysis.profiling.report import Profile
+from edgedet.cuda.driver import gpu_available
 from edgedet.data.scenes import Scene, write_dataset
+from edgedet.detector import Detector
 from edgedet.engine.builder import build_plan, builder_available
 from edgedet.files import PathLike, atomic_write, require_outputs
 from edgedet.media.draw import draw_detections
 from edgedet.media.images import write_image
 from edgedet.media.infer import infer
 from edgedet.media.writer import VideoWriter
-from edgedet.runtime.detector import Detector
-from edgedet.runtime.gpu.cuda import gpu_available
 from edgedet.terminal import console
 
 PRESET = "retinanet-nano"

@@ -13,17 +13,18 @@ from importlib.util import find_spec
 from typing import Literal
 
 from edgedet import __version__
-from edgedet.engine import trt
-from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu import cuda, nvrtc
-from edgedet.runtime.gpu.jetson import INSTALL_JETPACK, Jetson, read_jetson
-from edgedet.runtime.gpu.versions import (
+from edgedet.cuda import driver as cuda
+from edgedet.cuda import nvrtc
+from edgedet.cuda.jetson import INSTALL_JETPACK, Jetson, read_jetson
+from edgedet.cuda.versions import (
     bindings_major,
     cuda_12_command,
     driver_version,
     installed_version,
 )
-from edgedet.runtime.onnx_setup import load_onnxruntime
+from edgedet.engine import trt
+from edgedet.errors import EdgedetError
+from edgedet.onnx_setup import load_onnxruntime
 
 # "missing" limits what this machine can do. "problem" is a set-up that is wrong.
 Status = Literal["ok", "missing", "problem"]
@@ -202,7 +203,7 @@ def _training() -> Iterator[Finding]:
     try:
         import torch
 
-        from edgedet.runtime.gpu.torch_support import require_torch_kernels
+        from edgedet.cuda.torch_support import require_torch_kernels
     except Exception as problem:  # torchvision raises several kinds beside another PyTorch.
         fix = "Install torch and torchvision together, from the same build."
         yield Finding("Training", "problem", f"It does not load: {_last_line(problem)}", fix)

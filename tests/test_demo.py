@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from edgedet import demo
+from edgedet.boxes import pairwise_iou
 from edgedet.cli.main import main
+from edgedet.cuda.driver import gpu_available
 from edgedet.data.scenes import Scene
-from edgedet.runtime.boxes import pairwise_iou
-from edgedet.runtime.gpu.cuda import gpu_available
 
 
 @pytest.mark.parametrize("plain_install", [False, True])

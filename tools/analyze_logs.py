@@ -3,7 +3,7 @@
 
 import sys
 
-from edgedet.analysis.log_cli import main
+from edgedet.cli.logs import main
 
 if __name__ == "__main__":
     sys.exit(main())

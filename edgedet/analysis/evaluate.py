@@ -12,9 +12,9 @@ from edgedet.config.settings import Options
 from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
 from edgedet.detections import Detections
+from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
-from edgedet.runtime.detector import Detector, Device
 from edgedet.spec import Size
 from edgedet.terminal import progress_bar
 
@@ -49,8 +49,8 @@ def evaluate(
             return _score(detector.batch, data, split, detector.classes, proposals, holdout)
 
     from edgedet.models.checkpoint import load_model
+    from edgedet.models.devices import pick_device
     from edgedet.models.input_size import choose_size
-    from edgedet.train.processes import pick_device
 
     loaded = load_model(model, ckpt, options)
     network = loaded.model.to(pick_device(device))

@@ -14,7 +14,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from edgedet.analysis.metrics_threshold import OperatingPoint, best_f1, xywh
+from edgedet.analysis.scoring.threshold import OperatingPoint, best_f1, xywh
 from edgedet.data.dataset import Split
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError

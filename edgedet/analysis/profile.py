@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgedet import output_kinds
-from edgedet.analysis.profile_report import Profile, read_report, report_json
 from edgedet.analysis.profile_run import ProfileOptions, profile_model
+from edgedet.analysis.profiling.report import Profile, read_report, report_json
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_outputs
-from edgedet.runtime.model_file import model_kind, read_spec
+from edgedet.formats.model_file import model_kind, read_spec
 
 _NOT_SOURCES = {".json", ".onnx", ".plan", ".engine", ".torchscript", ".pt", ".pth"}
 _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _work; _work()"
@@ -34,7 +34,7 @@ def profile(
     Each model runs in a new process, so that it starts cold and its memory is its own.
     """
     # Not at the top: the new process imports this module, and must not have NumPy loaded yet.
-    from edgedet.analysis.profile_plot import check_plot_name, plot_profiles
+    from edgedet.analysis.profiling.plot import check_plot_name, plot_profiles
     from edgedet.media.addresses import is_url, redact
 
     options = options or ProfileOptions()

@@ -14,7 +14,7 @@ from statistics import fmean, median
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from edgedet.analysis.profile_report import Latency, Layer, Profile
+from edgedet.analysis.profiling.report import Latency, Layer, Profile
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.spec import MAX_SIDE, Size
@@ -22,7 +22,7 @@ from edgedet.spec import MAX_SIDE, Size
 if TYPE_CHECKING:
     import numpy as np
 
-    from edgedet.runtime.detector import Device
+    from edgedet.detector import Device
 
 MAX_RUNS = 10_000_000
 _FRAMES = 8  # That are held, and run in turn.
@@ -55,7 +55,7 @@ def profile_model(path: PathLike, options: ProfileOptions | None = None) -> Prof
     options, started = options or ProfileOptions(), perf_counter()
     import numpy as np
 
-    from edgedet.runtime.detector import Detector
+    from edgedet.detector import Detector
 
     with Detector(
         path, score_thr=options.score_thr, device=options.device, threads=options.threads
@@ -64,7 +64,7 @@ def profile_model(path: PathLike, options: ProfileOptions | None = None) -> Prof
         detector(np.zeros((*spec.preprocess.size, 3), np.uint8))
         cold_start_ms = (perf_counter() - started) * 1000
 
-        from edgedet.analysis.profile_sensors import Monitor, resident_bytes
+        from edgedet.analysis.profiling.sensors import Monitor, resident_bytes
 
         frames, source, read_ms = _frames(options)
         endless = cycle(frames)
@@ -145,7 +145,7 @@ def _time(
 def _frames(options: ProfileOptions) -> tuple[list[np.ndarray], str, float | None]:
     """Return frames to run, their source's name, and the milliseconds that reading one takes."""
     if options.source is None:
-        from edgedet.runtime.parity import probe_image
+        from edgedet.runtime.parity.check import probe_image
 
         return [probe_image(*options.frame_size, seed) for seed in range(2)], "generated", None
 
@@ -165,7 +165,7 @@ def _frames(options: ProfileOptions) -> tuple[list[np.ndarray], str, float | Non
 
 def _gpu_free() -> int:
     """Return the GPU's free bytes. What closing a model adds to them is what the model held."""
-    from edgedet.runtime.gpu.cuda import Gpu, driver
+    from edgedet.cuda.driver import Gpu, driver
 
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()

@@ -11,7 +11,7 @@ from edgedet.cli.export import add_export_options, export_options, report, summa
 from edgedet.errors import EdgedetError
 
 if TYPE_CHECKING:
-    from edgedet.runtime.check_images import RealImages
+    from edgedet.runtime.parity.images import RealImages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
     from edgedet.engine.builder import build_plan
     from edgedet.engine.plan_names import default_plan_path
-    from edgedet.runtime.model_file import read_spec
+    from edgedet.formats.model_file import read_spec
 
     spec = read_spec(args.model)
     fixed = {"precision": spec.precision, "size": spec.preprocess.size, "batch": spec.batch}

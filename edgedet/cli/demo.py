@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
-    from edgedet.analysis.profile_table import print_profiles
+    from edgedet.analysis.profiling.table import print_profiles
     from edgedet.demo import run_demo
 
     result = run_demo(args.output, train=args.train)

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     if args.results:
         _write_json(args.results, COCO_RESULTS, coco_results(metrics.split, metrics.detections))
     if args.plot:
-        from edgedet.analysis.pr_plot import plot_precision_recall
+        from edgedet.analysis.scoring.pr_plot import plot_precision_recall
 
         plot_precision_recall(metrics, args.plot)
 

@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> None:
     from rich.console import Console
 
     from edgedet.analysis.profile import profile, split_source
-    from edgedet.analysis.profile_report import report_json
     from edgedet.analysis.profile_run import ProfileOptions
-    from edgedet.analysis.profile_table import figure, print_profiles
+    from edgedet.analysis.profiling.report import report_json
+    from edgedet.analysis.profiling.table import figure, print_profiles
     from edgedet.terminal import console
 
     if args.budget is not None and not 0 < args.budget < math.inf:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from edgedet.config.mmengine_files import MissingPackageError, import_mmengine, run_config
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
-from edgedet.other_tools import refuse_yolo_checkpoint, yolo_error
+from edgedet.formats.other_tools import refuse_yolo_checkpoint, yolo_error
 from edgedet.records import from_plain
 
 T = TypeVar("T")

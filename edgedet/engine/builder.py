@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from edgedet import output_kinds
+from edgedet.cache import read_cache, write_cache
+from edgedet.cuda.driver import Gpu, gpu_available, gpu_problem, require_gpu
 from edgedet.engine import trt
 from edgedet.engine.build_progress import run_monitored
-from edgedet.engine.cache import read_cache, write_cache
 from edgedet.engine.check_process import run_check
-from edgedet.engine.plan_file import MAX_NAME_BYTES, SPEC_OUTPUT, pack_spec, read_plan_spec
 from edgedet.engine.plan_names import SOURCE_KEY, source_id
 from edgedet.engine.plugins import describe_nodes, register_plugins
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_output
-from edgedet.runtime.check_images import RealImages, read_real_images
-from edgedet.runtime.gpu.cuda import Gpu, gpu_available, gpu_problem, require_gpu
-from edgedet.runtime.model_file import damaged, model_kind, read_spec, uses_plugins
+from edgedet.formats.model_file import damaged, model_kind, read_spec, uses_plugins
+from edgedet.formats.plan_file import MAX_NAME_BYTES, SPEC_OUTPUT, pack_spec, read_plan_spec
+from edgedet.runtime.parity.images import RealImages, read_real_images
 from edgedet.spec import ModelSpec, NmsMode
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _build(
     *,
     strongly_typed: bool,
 ) -> Any:
-    from edgedet.engine.weak_typing import allow_low_precision, widen
+    from edgedet.graph.weak_typing import allow_low_precision, widen
 
     api, model = library.api, _graph(source, spec)
     exact_nodes = set() if strongly_typed else widen(model)
@@ -233,7 +233,7 @@ def _graph(source: Path, spec: ModelSpec) -> ModelProto:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from edgedet.engine.onnx_nodes import with_nms
+    from edgedet.graph.nodes import with_nms
 
     try:
         model = with_nms(onnx.load(source, format="protobuf"), spec.nms)

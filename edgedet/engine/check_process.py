@@ -15,8 +15,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from edgedet.cuda.driver import GpuMemoryError, using_gpu
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import GpuMemoryError, using_gpu
 
 # By name, so that the process that holds the plan never imports ONNX Runtime.
 CHECK = "edgedet.engine.plan_check:check_plan"

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import ModelProto, TensorProto, helper
 
-from edgedet.engine.onnx_nodes import with_nms
-from edgedet.runtime.model_file import read_spec
+from edgedet.formats.model_file import read_spec
+from edgedet.graph.nodes import with_nms
 from edgedet.runtime.onnx_runtime import OnnxBackend
-from edgedet.runtime.parity import Run, run_backend
+from edgedet.runtime.parity.check import Run, run_backend
 from edgedet.spec import ONNX_KEY, ModelSpec
 
 

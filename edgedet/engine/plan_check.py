@@ -12,11 +12,10 @@ import numpy as np
 from edgedet.engine.check_process import CannotCheckError
 from edgedet.engine.inspector import Layer, int8_note
 from edgedet.engine.onnx_check import run_onnx
+from edgedet.engine.plan_backend import PlanBackend
 from edgedet.errors import EdgedetError
-from edgedet.runtime.check_images import RealImages
-from edgedet.runtime.gpu.plan import PlanBackend
-from edgedet.runtime.model_file import read_spec
-from edgedet.runtime.parity import (
+from edgedet.formats.model_file import read_spec
+from edgedet.runtime.parity.check import (
     ParityError,
     Reference,
     Run,
@@ -25,6 +24,7 @@ from edgedet.runtime.parity import (
     choose_images,
     run_backend,
 )
+from edgedet.runtime.parity.images import RealImages
 from edgedet.spec import ModelSpec
 
 

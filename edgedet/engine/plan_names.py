@@ -7,9 +7,9 @@ import os
 from hashlib import sha256
 from pathlib import Path
 
-from edgedet.engine.plan_file import read_plan_spec
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.formats.plan_file import read_plan_spec
 
 SOURCE_KEY = "source"  # In a plan's `built_with`.
 

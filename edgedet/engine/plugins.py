@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from edgedet.cuda.decode import Decoder, Results
+from edgedet.cuda.driver import Gpu, Tensor
+from edgedet.cuda.roi_align import FeatureMap, roi_align
 from edgedet.engine.trt import TensorRT
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import Gpu, Tensor
-from edgedet.runtime.gpu.decode import Decoder, Results
-from edgedet.runtime.gpu.roi_align import FeatureMap, roi_align
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from edgedet.cuda.driver import gpu_available
+from edgedet.cuda.jetson import INSTALL_JETPACK, read_jetson
+from edgedet.cuda.versions import cuda_12_command, driver_version
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import gpu_available
-from edgedet.runtime.gpu.jetson import INSTALL_JETPACK, read_jetson
-from edgedet.runtime.gpu.versions import cuda_12_command, driver_version
 
 # The names of the packages, which are also the keys in a plan's `built_with`.
 CLASSIC, RTX = "tensorrt", "tensorrt-rtx"

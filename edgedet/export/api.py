@@ -9,21 +9,21 @@ from typing import get_args
 
 from edgedet import output_kinds
 from edgedet.config.settings import Options
-from edgedet.engine.onnx_nodes import with_nms
 from edgedet.errors import EdgedetError
 from edgedet.export.check import check_file, find_real_images, require_half_range, run_reference
 from edgedet.export.classes import keep_classes
-from edgedet.export.fuse import fuse_batch_norms
-from edgedet.export.half import to_half
 from edgedet.export.network import Network, describe_export
-from edgedet.export.to_onnx import trace_onnx, with_spec
+from edgedet.export.to_onnx import trace_onnx
 from edgedet.export.to_torchscript import write_torchscript
 from edgedet.files import PathLike, atomic_write, model_label, require_output
+from edgedet.graph.half import to_half
+from edgedet.graph.nodes import with_nms, with_spec
 from edgedet.models.checkpoint import load_model
+from edgedet.models.fuse import fuse_batch_norms
 from edgedet.models.input_size import choose_size
 from edgedet.models.weights_file import write_checkpoint
 from edgedet.quantize.options import Int8Options
-from edgedet.runtime.check_images import RealImages
+from edgedet.runtime.parity.images import RealImages
 from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision, Size
 
 _TORCHSCRIPT_SUFFIXES = (".torchscript", ".ts", ".pt")

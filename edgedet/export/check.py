@@ -15,10 +15,9 @@ from edgedet.engine.onnx_check import run_onnx
 from edgedet.errors import EdgedetError
 from edgedet.export.network import describe_export
 from edgedet.files import PathLike
+from edgedet.formats.model_file import model_kind, read_spec
 from edgedet.models.detector import Model
-from edgedet.runtime.check_images import REAL_IMAGES, RealImages, read_real_images
-from edgedet.runtime.model_file import model_kind, read_spec
-from edgedet.runtime.parity import (
+from edgedet.runtime.parity.check import (
     ParityError,
     Reference,
     Run,
@@ -26,6 +25,7 @@ from edgedet.runtime.parity import (
     choose_images,
     run_backend,
 )
+from edgedet.runtime.parity.images import REAL_IMAGES, RealImages, read_real_images
 from edgedet.runtime.torchscript import TorchScriptBackend
 from edgedet.spec import ModelSpec, Preprocess
 

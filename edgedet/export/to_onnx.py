@@ -9,11 +9,11 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from edgedet.engine.onnx_nodes import DOMAIN, PROPOSALS, ROI_ALIGN
 from edgedet.errors import EdgedetError
 from edgedet.export.network import Network, tracing
-from edgedet.runtime.model_file import input_shapes, output_shapes
-from edgedet.spec import ONNX_KEY, ModelSpec
+from edgedet.formats.model_file import input_shapes, output_shapes
+from edgedet.graph.nodes import DOMAIN, PROPOSALS, ROI_ALIGN, with_spec
+from edgedet.spec import ModelSpec
 
 OPSET = 19  # The first with FP16 scales in Q/DQ.
 _IR_VERSION = 9
@@ -91,9 +91,3 @@ def trace_onnx(network: Network, spec: ModelSpec) -> onnx.ModelProto:
     for initializer in model.graph.initializer:
         initializer.doc_string = ""
     return with_spec(model, spec)
-
-
-def with_spec(model: onnx.ModelProto, spec: ModelSpec) -> onnx.ModelProto:
-    """Make the spec the model's only metadata, in place."""
-    onnx.helper.set_model_props(model, {ONNX_KEY: spec.to_json()})
-    return model

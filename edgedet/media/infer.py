@@ -12,16 +12,15 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
 
+from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.formats.model_file import read_spec
 from edgedet.media.addresses import redact
 from edgedet.media.inputs import Sources
-from edgedet.media.outputs import plan_outputs
-from edgedet.media.sinks import AnnotatedSink, JsonSink
 from edgedet.media.sources import Source, open_source
-from edgedet.media.stream import stream_detections
-from edgedet.runtime.detector import Detector, Device
-from edgedet.runtime.model_file import read_spec
+from edgedet.pipeline.outputs import plan_outputs
+from edgedet.pipeline.sinks import AnnotatedSink, JsonSink
 from edgedet.signals import on_first_signal
 from edgedet.spec import ModelSpec
 from edgedet.terminal import console, progress_bar
@@ -127,7 +126,7 @@ def infer(
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
         with progress_bar(progress) as bar:
             task = bar.add_task("Detecting", total=total)
-            results = stream_detections(model, opened)
+            results = model.stream(opened)
             for frame, found in islice(results, max_frames):
                 if model.score_thr != score_thr:
                     found = found.above(score_thr)

@@ -18,10 +18,10 @@ from edgedet.config.read_model import read_model
 from edgedet.config.settings import Options, Settings, differences, parse_options, with_options
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
-from edgedet.export.fuse import fuse_batch_norms
 from edgedet.files import PathLike
 from edgedet.models import torchvision_weights
 from edgedet.models.detector import Model
+from edgedet.models.fuse import fuse_batch_norms
 from edgedet.models.weights_file import Checkpoint, download, read_checkpoint
 
 _ONLY_TRAINING_OR_TESTING = re.compile(

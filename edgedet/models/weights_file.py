@@ -20,8 +20,8 @@ from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
+from edgedet.formats.other_tools import refuse_yolo_checkpoint
 from edgedet.media.addresses import escape_login, redact, scrub
-from edgedet.other_tools import refuse_yolo_checkpoint
 from edgedet.records import digest
 from edgedet.spec import Size
 

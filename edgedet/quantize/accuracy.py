@@ -12,11 +12,11 @@ import numpy as np
 from onnx import ModelProto
 
 from edgedet.analysis.metrics import evaluate_detections
+from edgedet.boxes import pairwise_iou
 from edgedet.detections import Detections
-from edgedet.export.to_onnx import with_spec
+from edgedet.detector import Detector
+from edgedet.graph.nodes import with_spec
 from edgedet.quantize.samples import Samples, read_all
-from edgedet.runtime.boxes import pairwise_iou
-from edgedet.runtime.detector import Detector
 from edgedet.spec import ModelSpec, Precision
 from edgedet.terminal import progress_bar
 

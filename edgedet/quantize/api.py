@@ -13,9 +13,9 @@ from onnx import ModelProto
 from edgedet import output_kinds
 from edgedet.config.settings import without
 from edgedet.errors import EdgedetError
-from edgedet.export.half import to_half
-from edgedet.export.to_onnx import with_spec
 from edgedet.files import PathLike, require_output
+from edgedet.graph.half import to_half
+from edgedet.graph.nodes import with_spec
 from edgedet.models.weights_file import Checkpoint
 from edgedet.quantize.accuracy import Accuracy, Judge
 from edgedet.quantize.calibrate import calibrate

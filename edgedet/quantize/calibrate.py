@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from edgedet.engine.onnx_edit import GraphIndex
 from edgedet.errors import EdgedetError
+from edgedet.graph.edit import GraphIndex
 from edgedet.quantize.equalise import choose_gains, equalise, find_links
 from edgedet.quantize.options import Method
 from edgedet.quantize.placement import Recipe, find_layers

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
-from edgedet.engine.onnx_edit import GraphIndex, rebuilt
+from edgedet.graph.edit import GraphIndex, rebuilt
 from edgedet.quantize.placement import by_input, find_layers
 
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from edgedet.engine.onnx_edit import GraphIndex, attributes, rebuilt, rewired
+from edgedet.graph.edit import GraphIndex, attributes, rebuilt, rewired
 
 LIMIT = 127
 SKIP = "+skip"  # After a layer's name, it names the range of what is added to the layer's output.

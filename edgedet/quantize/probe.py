@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
-from edgedet.engine.onnx_edit import rebuilt
+from edgedet.graph.edit import rebuilt
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.onnx_runtime import open_session
 from edgedet.spec import ModelSpec

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from edgedet.engine.onnx_edit import rebuilt
-from edgedet.engine.onnx_nodes import PROPOSALS
+from edgedet.graph.edit import rebuilt
+from edgedet.graph.nodes import PROPOSALS
 from edgedet.quantize.placement import Layer, Recipe, insert_qdq
 from edgedet.quantize.probe import Probe, Tensors, network_input
 from edgedet.quantize.samples import read_all

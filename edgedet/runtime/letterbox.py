@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from edgedet.runtime.resize import resize
+from edgedet.resize import resize
 from edgedet.spec import Preprocess
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgedet.files import PathLike
-from edgedet.runtime.model_file import model_kind, read_spec
+from edgedet.formats.model_file import model_kind, read_spec
 from edgedet.spec import DEFAULT_THRESHOLD
 
 _KINDS = {"onnx": "ONNX", "torchscript": "TorchScript", "plan": "TensorRT plan"}

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgedet.runtime.cpu import CpuBackend, failure
-from edgedet.runtime.model_file import input_shapes, output_shapes, uses_plugins
-from edgedet.runtime.onnx_setup import default_threads, fp16_is_wrong, load_onnxruntime
+from edgedet.formats.model_file import input_shapes, output_shapes, uses_plugins
+from edgedet.onnx_setup import default_threads, fp16_is_wrong, load_onnxruntime
+from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -66,15 +66,15 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
 
     graph = onnx.load(model, format="protobuf") if isinstance(model, Path) else model
     if spec.precision == "int8":
-        from edgedet.runtime.cpu_int8 import for_cpu
+        from edgedet.graph.cpu_int8 import for_cpu
 
         graph = for_cpu(graph)
     elif widen:
-        from edgedet.runtime.cpu_int8 import to_float32
+        from edgedet.graph.cpu_int8 import to_float32
 
         graph = to_float32(graph)
     if has_our_nodes:
-        from edgedet.engine.onnx_nodes import lower
+        from edgedet.graph.nodes import lower
 
         graph = lower(graph, spec)
     return graph.SerializeToString()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgedet.runtime.boxes import apply_deltas, grid_anchors, nms
+from edgedet.boxes import apply_deltas, grid_anchors, logit_floor, nms
 from edgedet.spec import Decode
 
 # With this many times `nms_pre` values above the threshold, a sample of them raises it first.
@@ -108,12 +108,6 @@ class Postprocessor:
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits.astype(np.float32)))
-
-
-def logit_floor(score: float) -> float:
-    """Return a logit a little below any whose float32 sigmoid is at least `score`."""
-    low = score * (1 - 1e-5)
-    return math.log(low / (1 - low)) if low > 1e-30 else -math.inf
 
 
 def _may_reach(logits: np.ndarray, score: float) -> np.ndarray:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgedet.runtime.cpu import CpuBackend, failure
-from edgedet.runtime.model_file import check_outputs, check_shapes, damaged
+from edgedet.formats.model_file import check_outputs, check_shapes, damaged
+from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import ModelSpec
 

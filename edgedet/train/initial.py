@@ -11,10 +11,10 @@ from torchvision.models import get_model_weights
 from edgedet.config import parts
 from edgedet.data.classes import find_classes
 from edgedet.errors import EdgedetError
-from edgedet.export.fuse import fuse_batch_norms
 from edgedet.models.backbones import TimmBackbone
 from edgedet.models.checkpoint import as_names, is_fused, load_weights
 from edgedet.models.detector import Model
+from edgedet.models.fuse import fuse_batch_norms
 from edgedet.models.weights_file import Checkpoint, download, read_checkpoint
 
 _OPEN_MMLAB = "https://download.openmmlab.com/pretrain/third_party"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.torch_support import require_torch_kernels
+from edgedet.models.devices import pick_device
 
 T = TypeVar("T")
 
@@ -70,30 +69,6 @@ class Processes:
         return (
             _SharedStatistics() if self.count > 1 and self.device.type == "cpu" else nullcontext()
         )
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    """Return the device for "auto", "cpu", "cuda" or "cuda:N", and make a GPU the current one."""
-    named = re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)
-    if not named:
-        raise EdgedetError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if named[1] and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise EdgedetError(
-            f"Each of torchrun's processes needs a GPU of its own, so they cannot share {name}.\n"
-            "Use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
-        )
-    index = int(named[1] or os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        step = "Name one of them, from cuda:0" if named[1] else "Start one process for each GPU"
-        raise EdgedetError(
-            f"This needs GPU {index}, and PyTorch finds {torch.cuda.device_count()}.\n"
-            f"{step}, or use --device cpu."
-        )
-    torch.cuda.set_device(index)
-    require_torch_kernels(device := torch.device("cuda", index))
-    return device
 
 
 @contextmanager

@@ -10,10 +10,10 @@ import torch
 from edgedet.config.read_training import read_training
 from edgedet.config.settings import Settings
 from edgedet.data.dataset import Split
-from edgedet.export.fuse import fuse_batch_norms
 from edgedet.export.network import Network, describe_export
 from edgedet.export.to_onnx import trace_onnx
 from edgedet.models.detector import Model
+from edgedet.models.fuse import fuse_batch_norms
 from edgedet.quantize.calibrate import calibrate
 from edgedet.quantize.equalise import equalised_weights
 from edgedet.quantize.placement import parameter_name

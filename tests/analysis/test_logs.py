@@ -10,10 +10,10 @@ from support.text_mutations import mutations
 pytest.importorskip("matplotlib")
 
 from edgedet.analysis import figures
-from edgedet.analysis.log_cli import main
 from edgedet.analysis.log_plot import plot_training
 from edgedet.analysis.log_reader import read_log
-from edgedet.analysis.log_time import train_time
+from edgedet.analysis.logs.timing import train_time
+from edgedet.cli.logs import main
 from edgedet.errors import EdgedetError
 
 STYLES = ["edgedet", "2.x", "3.x"]

@@ -162,7 +162,7 @@ def test_detections_that_do_not_fit_the_split_are_refused(split):
 
 
 def test_class_names_stay_text_in_the_table_and_the_plot(split, tmp_path):
-    from edgedet.analysis.pr_plot import plot_precision_recall
+    from edgedet.analysis.scoring.pr_plot import plot_precision_recall
 
     split = replace(split, classes=("[/bold] :cat:", r"$\nope{$", "_猫"))
     metrics = evaluate_detections(split, noisy(split, 0))
@@ -202,7 +202,7 @@ def test_ap_counts_every_box_where_an_image_has_over_100_of_a_class(split):
 
 @pytest.mark.parametrize(("count", "drawn"), [(12, 12), (30, 20)])
 def test_the_plot_shows_the_worst_classes(split, tmp_path, count, drawn):
-    from edgedet.analysis.pr_plot import plot_precision_recall
+    from edgedet.analysis.scoring.pr_plot import plot_precision_recall
 
     split = one_image(split, [*range(count - 1), *range(count)])  # The last is also the rarest.
     all_but_last = found(split, split.boxes[:-1], [0.9] * (2 * count - 2), split.labels[:-1])

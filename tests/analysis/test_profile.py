@@ -10,9 +10,9 @@ from support.mutations import json_mutations
 from support.toy import toy_model, toy_scene
 
 from edgedet.analysis.profile import split_source
-from edgedet.analysis.profile_report import Latency, Layer, read_report, report_json
 from edgedet.analysis.profile_run import ProfileOptions, profile_model, summarise
-from edgedet.analysis.profile_sensors import Monitor
+from edgedet.analysis.profiling.report import Latency, Layer, read_report, report_json
+from edgedet.analysis.profiling.sensors import Monitor
 from edgedet.cli.main import main
 
 

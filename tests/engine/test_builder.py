@@ -17,14 +17,14 @@ from onnx import numpy_helper
 from support.heads import box_decode, dense_decode, head_spec
 from support.toy import toy_model
 
+from edgedet.cuda.driver import gpu_available
+from edgedet.detector import Detector, parse_device
 from edgedet.engine import builder, trt
 from edgedet.engine.build_progress import run_monitored
 from edgedet.engine.builder import build_plan, choose_nms, load_builder
-from edgedet.engine.plan_file import MAX_NAME_BYTES, pack_spec, read_plan_spec
 from edgedet.errors import EdgedetError
-from edgedet.runtime.detector import Detector, parse_device
-from edgedet.runtime.gpu.cuda import gpu_available
-from edgedet.runtime.model_file import read_spec
+from edgedet.formats.model_file import read_spec
+from edgedet.formats.plan_file import MAX_NAME_BYTES, pack_spec, read_plan_spec
 
 
 @pytest.fixture(scope="module")

@@ -7,17 +7,17 @@ import pytest
 from support.toy import toy_model
 
 from edgedet.cli.main import main
+from edgedet.cuda.driver import Device
 from edgedet.engine import builder, check_process
 from edgedet.engine.check_process import run_check
-from edgedet.engine.plan_file import read_plan_spec
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import Device
+from edgedet.formats.plan_file import read_plan_spec
 
 CHECKS = """
 import atexit, os, signal, sys, time
 from edgedet.engine.check_process import CannotCheckError
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import GpuMemoryError
+from edgedet.cuda.driver import GpuMemoryError
 
 def passes(plan, spec, source, real):
     print("A library's chatter")

@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 
 from edgedet import doctor
 from edgedet.cli.main import main
+from edgedet.cuda import driver as cuda
+from edgedet.cuda.jetson import Jetson, read_jetson
 from edgedet.engine import trt
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu import cuda
-from edgedet.runtime.gpu.jetson import Jetson, read_jetson
 
 
 def test_reports_this_machine(capsys, monkeypatch):
@@ -46,7 +46,7 @@ def test_bindings_newer_than_the_driver_are_named(monkeypatch):
 
 def test_torchvision_with_no_kernels_for_a_device_is_named(monkeypatch):
     torchvision = pytest.importorskip("torchvision")
-    from edgedet.runtime.gpu.torch_support import require_torch_kernels
+    from edgedet.cuda.torch_support import require_torch_kernels
 
     def nms(*_):
         raise RuntimeError("CUDA error: no kernel image is available\nMore advice")

@@ -17,7 +17,7 @@ from support.heads import (
 from support.toy import graph_model, toy_model, toy_scene
 
 from edgedet import Detector, EdgedetError
-from edgedet.engine.onnx_nodes import DOMAIN, NMS, PROPOSALS, ROI_ALIGN, lower, with_nms
+from edgedet.graph.nodes import DOMAIN, NMS, PROPOSALS, ROI_ALIGN, lower, with_nms
 from edgedet.runtime.onnx_runtime import open_session
 from edgedet.runtime.postprocess import Postprocessor
 

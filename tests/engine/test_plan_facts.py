@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from support.heads import dense_decode, head_spec
 
+from edgedet.cuda.driver import Device
 from edgedet.engine.inspector import int8_note, read_layers
+from edgedet.engine.plan_backend import check_fit
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.cuda import Device
-from edgedet.runtime.gpu.plan import check_fit
 
 ORIN = Device(ordinal=0, name="Orin", arch=87, integrated=True, multiprocessors=8)
 

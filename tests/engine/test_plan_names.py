@@ -7,8 +7,8 @@ from support.toy import toy_model
 
 from edgedet.cli.main import main
 from edgedet.engine.builder import builder_available
-from edgedet.engine.plan_file import read_plan_spec
 from edgedet.engine.plan_names import default_plan_path
+from edgedet.formats.plan_file import read_plan_spec
 
 
 def build(source, name):

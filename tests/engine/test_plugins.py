@@ -11,7 +11,7 @@ import pytest
 from support.toy import toy_model
 
 from edgedet.engine.plugins import describe_nodes
-from edgedet.runtime.model_file import read_spec
+from edgedet.formats.model_file import read_spec
 from edgedet.spec import ModelSpec
 
 HERE = Path(__file__).parent

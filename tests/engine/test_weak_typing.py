@@ -12,8 +12,8 @@ from onnx.reference import ReferenceEvaluator
 from support.heads import dense_decode, head_spec
 
 from edgedet.engine import builder, trt
-from edgedet.engine.weak_typing import allow_low_precision, widen
 from edgedet.errors import EdgedetError
+from edgedet.graph.weak_typing import allow_low_precision, widen
 
 IMAGES = np.random.default_rng(0).integers(-9, 9, (1, 2, 4, 4)).astype(np.float32) / 8
 

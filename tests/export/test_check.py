@@ -14,16 +14,16 @@ from support.models import FAMILIES, tiny_checkpoint
 
 from edgedet.engine import plan_check
 from edgedet.engine.onnx_check import run_onnx
-from edgedet.engine.onnx_nodes import with_nms
 from edgedet.errors import EdgedetError
 from edgedet.export import check
 from edgedet.export.api import export_model
+from edgedet.formats.model_file import read_spec
+from edgedet.graph.nodes import with_nms
 from edgedet.media.images import write_image
 from edgedet.models.checkpoint import load_model
 from edgedet.quantize.options import Int8Options
-from edgedet.runtime.model_file import read_spec
 from edgedet.runtime.onnx_runtime import OnnxBackend
-from edgedet.runtime.parity import ParityError, check_parity, probe_image
+from edgedet.runtime.parity.check import ParityError, check_parity, probe_image
 
 PRECISIONS = ("fp32", "fp16", "int8")
 MODES = ("runtime", "plugin", "onnx")

@@ -12,9 +12,9 @@ from edgedet.cli.main import main
 from edgedet.errors import EdgedetError
 from edgedet.export import api
 from edgedet.export.api import export_model, fuse_checkpoint
+from edgedet.formats.model_file import read_spec
 from edgedet.models.checkpoint import load_model
-from edgedet.runtime.model_file import read_spec
-from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.runtime.parity.check import compare_detections, probe_image
 from edgedet.runtime.torchscript import load_module
 
 SHARED_HEAD = {"model.bbox_head.type": "RetinaHead", "model.bbox_head.norm_cfg": None}

@@ -1,6 +1,6 @@
 import pytest
 
-from edgedet.runtime.gpu.cuda import Gpu
+from edgedet.cuda.driver import Gpu
 
 
 @pytest.fixture

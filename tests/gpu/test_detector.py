@@ -15,9 +15,9 @@ from support.gpu import free_bytes
 from support.toy import GREEN, RED, toy_model, toy_scene
 
 from edgedet import Detector
+from edgedet.cuda.driver import Gpu, call
 from edgedet.engine.builder import build_plan, builder_available, load_builder
-from edgedet.runtime.gpu.cuda import Gpu, call
-from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.runtime.parity.check import compare_detections, probe_image
 
 pytestmark = pytest.mark.gpu
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from support.gpu import GpuArray, assert_same_boxes, free_bytes, on_shim
 
+from edgedet.cuda import driver as cuda
+from edgedet.cuda.driver import Gpu, Tensor, call, using_gpu
+from edgedet.cuda.versions import bindings_major
 from edgedet.engine import check_process
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu import backend as backend_module
-from edgedet.runtime.gpu import cuda
-from edgedet.runtime.gpu.backend import GpuBackend
-from edgedet.runtime.gpu.cuda import Gpu, Tensor, call, using_gpu
-from edgedet.runtime.gpu.versions import bindings_major
+from edgedet.runtime import gpu_backend as backend_module
+from edgedet.runtime.gpu_backend import GpuBackend
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Coder, Decode, Level, ModelSpec, Preprocess, Selection
@@ -188,7 +188,7 @@ def test_a_named_gpu_is_used_from_any_thread_and_the_callers_context_stays(calle
 
 
 def test_a_check_runs_on_the_gpu_that_built_the_plan(monkeypatch, tmp_path):
-    source = "from edgedet.runtime.gpu.cuda import Gpu\ncheck = lambda: [Gpu().device.ordinal]"
+    source = "from edgedet.cuda.driver import Gpu\ncheck = lambda: [Gpu().device.ordinal]"
     (tmp_path / "which_gpu.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(check_process, "CHECK", "which_gpu:check")

@@ -7,7 +7,7 @@ import pytest
 from support.gpu import GpuArray, assert_same_boxes, result_arrays
 from support.heads import GEOMETRY, ROIS, box_decode, dense_decode, head_outputs
 
-from edgedet.runtime.gpu.decode import Decoder, Results
+from edgedet.cuda.decode import Decoder, Results
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Coder, Decode, Level, Selection
 

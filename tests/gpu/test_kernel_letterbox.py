@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.gpu import GpuArray
 
-from edgedet.runtime.gpu.cuda import call
-from edgedet.runtime.gpu.letterbox import Letterbox
+from edgedet.cuda.driver import call
+from edgedet.cuda.letterbox import Letterbox
 from edgedet.runtime.letterbox import letterbox
 from edgedet.spec import Preprocess
 

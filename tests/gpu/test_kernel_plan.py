@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from support.heads import dense_decode, head_spec
 
+from edgedet.cuda.driver import call
+from edgedet.engine import plan_backend as plan
 from edgedet.engine import trt
-from edgedet.runtime.gpu import plan
-from edgedet.runtime.gpu.backend import head_shapes
-from edgedet.runtime.gpu.cuda import call
-from edgedet.runtime.model_file import input_shapes, output_shapes
+from edgedet.formats.model_file import input_shapes, output_shapes
+from edgedet.runtime.gpu_backend import head_shapes
 
 pytestmark = pytest.mark.gpu
 

@@ -19,8 +19,8 @@ from support.heads import (
     random_rois,
 )
 
+from edgedet.cuda.driver import call
 from edgedet.engine import plugins, trt
-from edgedet.runtime.gpu.cuda import call
 from edgedet.runtime.postprocess import Postprocessor
 
 pytestmark = pytest.mark.gpu

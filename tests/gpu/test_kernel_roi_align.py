@@ -5,7 +5,7 @@ import pytest
 from support.gpu import GpuArray
 from support.heads import CANVAS, random_rois
 
-from edgedet.runtime.gpu.roi_align import FeatureMap, roi_align
+from edgedet.cuda.roi_align import FeatureMap, roi_align
 from edgedet.spec import RoiPooling
 
 pytestmark = pytest.mark.gpu

@@ -29,8 +29,8 @@ def cudnn_settings(graph):
 
 
 def test_convolutions_are_timed_and_use_no_tf32_whatever_their_trace_says(tmp_path):
-    from edgedet.runtime.gpu.torchscript import fix_cudnn_settings
     from edgedet.runtime.torchscript import load_module
+    from edgedet.runtime.torchscript_gpu import fix_cudnn_settings
 
     network, x = Network(), torch.randn(1, 4, 9, 11, generator=torch.manual_seed(0))
     torch.jit.trace_module(network, {"forward": x, "finish": x}).save(str(tmp_path / "m"))
@@ -47,7 +47,7 @@ def test_convolutions_are_timed_and_use_no_tf32_whatever_their_trace_says(tmp_pa
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs PyTorch 2.9")
 def test_a_run_works_beside_the_host_programs_fp32_precision(monkeypatch):
-    from edgedet.runtime.gpu import torchscript
+    from edgedet.runtime import torchscript_gpu as torchscript
 
     backend = object.__new__(torchscript.TorchScriptGpuBackend)  # Opening one needs a GPU.
     backend._module = backend.spec = backend._images = backend._geometry = backend._path = None

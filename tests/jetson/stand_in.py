@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from edgedet.engine import check_process, plan_check
-from edgedet.runtime.model_file import read_spec
+from edgedet.formats.model_file import read_spec
 from edgedet.runtime.onnx_runtime import OnnxBackend
 
 

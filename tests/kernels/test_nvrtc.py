@@ -2,9 +2,9 @@
 
 import pytest
 
-from edgedet.engine.cache import read_cache, write_cache
+from edgedet.cache import read_cache, write_cache
+from edgedet.cuda import nvrtc, versions
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu import nvrtc, versions
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from edgedet.cuda.nvrtc import kernel_source, load_nvrtc
+from edgedet.cuda.versions import bindings_major
 from edgedet.errors import EdgedetError
-from edgedet.runtime.gpu.nvrtc import kernel_source, load_nvrtc
-from edgedet.runtime.gpu.versions import bindings_major
 
 HERE = Path(__file__).parent
 

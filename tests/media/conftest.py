@@ -1,7 +1,7 @@
 import pytest
 from support.toy import toy_model
 
-from edgedet.runtime.detector import Detector
+from edgedet.detector import Detector
 
 
 @pytest.fixture(scope="session")

@@ -19,10 +19,10 @@ from media.clips import (
 from support.toy import GREEN, toy_model, toy_scene
 
 from edgedet.cli.main import main
+from edgedet.detector import Detector
 from edgedet.media.draw import draw_detections
 from edgedet.media.images import read_image, write_image
 from edgedet.media.infer import infer
-from edgedet.runtime.detector import Detector
 
 
 @pytest.fixture

@@ -14,14 +14,14 @@ from support.folders import contents
 from support.toy import toy_model, toy_scene
 
 from edgedet.cli.main import main
+from edgedet.formats.model_file import read_spec
 from edgedet.media import sources
 from edgedet.media.frames import Picture
 from edgedet.media.images import read_image, write_image
 from edgedet.media.infer import infer
 from edgedet.media.inputs import Input
-from edgedet.media.outputs import plan_outputs
 from edgedet.media.writer import FORMATS, VideoWriter
-from edgedet.runtime.model_file import read_spec
+from edgedet.pipeline.outputs import plan_outputs
 from edgedet.spec import ONNX_KEY
 
 

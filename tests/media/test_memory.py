@@ -6,10 +6,11 @@ import weakref
 import numpy as np
 from media.clips import scenes, write_clip
 
-from edgedet.media import frames, recorded, sinks
+from edgedet.media import frames, recorded
 from edgedet.media.images import write_image
 from edgedet.media.infer import infer
 from edgedet.media.sources import open_source
+from edgedet.pipeline import sinks
 
 
 def test_memory_stays_flat(detector, monkeypatch):

@@ -10,10 +10,10 @@ from media.clips import play, read_lines
 from support.toy import toy_model
 
 from edgedet.cli.main import main
+from edgedet.detector import Detector
 from edgedet.errors import EdgedetError
 from edgedet.media import gstreamer
 from edgedet.media.sources import open_source
-from edgedet.runtime.detector import Detector
 
 pytestmark = pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs mediamtx")
 

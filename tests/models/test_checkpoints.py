@@ -15,7 +15,7 @@ from edgedet.errors import EdgedetError
 from edgedet.export.api import export_model
 from edgedet.models.checkpoint import load_model
 from edgedet.models.weights_file import download, read_checkpoint, write_checkpoint
-from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.runtime.parity.check import compare_detections, probe_image
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from support.folders import contents
 from support.toy import toy_model
 
 from edgedet import output_kinds
-from edgedet.analysis import log_cli
+from edgedet.cli import logs as log_cli
 from edgedet.cli import main as cli
 from edgedet.media.writer import VideoWriter
 
@@ -39,7 +39,7 @@ INFER = "infer {in}/toy.onnx {in}/data/val/16.jpg"
 EVAL = "eval {in}/toy.onnx --data {in}/data --json a.json --results b.json --plot a.svg"
 PROFILE = "profile {in}/report.json --json a.json -o a.png"
 CHECKPOINT = "retinanet-nano {in}/run/best.pth"
-DETECTOR, LOAD = "edgedet.runtime.detector.Detector.__init__", "edgedet.export.api.load_model"
+DETECTOR, LOAD = "edgedet.detector.Detector.__init__", "edgedet.export.api.load_model"
 EVALUATE = "edgedet.analysis.evaluate.evaluate"
 DEMO_FILES = ("demo.onnx", "demo.torchscript", "demo.plan", "scenes.mp4", "annotated.mp4")
 DEMO_FILES += ("annotated.jpg", "boxes.jsonl", "demo.pth")
@@ -73,7 +73,7 @@ OUTPUTS = [
     Output(
         "plot_curve {in}/run/log.json --keys lr --out a.pdf",
         "a.pdf",
-        "edgedet.analysis.log_cli.read_log",
+        "edgedet.cli.logs.read_log",
     ),
     *(
         Output(

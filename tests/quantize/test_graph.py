@@ -10,9 +10,10 @@ import pytest
 from support.models import FAMILIES, tiny_checkpoint
 
 from edgedet import Detector
-from edgedet.engine.onnx_edit import GraphIndex, attributes
-from edgedet.engine.onnx_nodes import lower
 from edgedet.export.api import export_model
+from edgedet.graph import cpu_int8
+from edgedet.graph.edit import GraphIndex, attributes
+from edgedet.graph.nodes import lower
 from edgedet.media.images import write_image
 from edgedet.quantize.api import to_int8
 from edgedet.quantize.calibrate import calibrate
@@ -20,8 +21,7 @@ from edgedet.quantize.equalise import equalise
 from edgedet.quantize.placement import LIMIT, find_layers, insert_qdq, int8_share
 from edgedet.quantize.probe import Probe, network_input
 from edgedet.quantize.ranges import Histogram
-from edgedet.runtime import cpu_int8
-from edgedet.runtime.parity import probe_image
+from edgedet.runtime.parity.check import probe_image
 
 MOBILE = {"model.backbone.model_name": "mobilenetv4_conv_small_035"}
 IMAGE = probe_image(96, 128, 1)

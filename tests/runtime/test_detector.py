@@ -234,7 +234,7 @@ def test_memory_stays_flat_over_many_frames_and_detectors(tmp_path):
     """EDGEDET_SOAK_FRAMES makes the run longer."""
     code = """
 import json, os, sys, numpy, edgedet
-from edgedet.analysis.profile_sensors import resident_bytes
+from edgedet.analysis.profiling.sensors import resident_bytes
 
 def usage():
     return [resident_bytes(), *(len(os.listdir(f"/proc/self/{n}")) for n in ("fd", "task"))]

@@ -10,9 +10,9 @@ import pytest
 from support.mutations import json_mutations
 
 from edgedet import Detector, EdgedetError
-from edgedet.engine.onnx_nodes import with_nms
-from edgedet.runtime.model_file import read_spec
-from edgedet.runtime.parity import compare_detections, probe_image
+from edgedet.formats.model_file import read_spec
+from edgedet.graph.nodes import with_nms
+from edgedet.runtime.parity.check import compare_detections, probe_image
 from edgedet.spec import ONNX_KEY, TORCHSCRIPT_FILE
 
 torch = pytest.importorskip("torch")

@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 
+from edgedet.resize import resize_by_taps
 from edgedet.runtime.letterbox import letterbox
-from edgedet.runtime.resize import resize_by_taps
 from edgedet.spec import Preprocess
 
 

@@ -13,7 +13,7 @@ from support.toy import toy_model, toy_scene
 
 from edgedet import Detector, EdgedetError
 from edgedet.cli.main import main
-from edgedet.runtime.model_file import read_spec
+from edgedet.formats.model_file import read_spec
 from edgedet.runtime.model_info import describe_model, format_description
 from edgedet.spec import ONNX_KEY
 

@@ -8,11 +8,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from edgedet import Detector, EdgedetError
+from edgedet import Detector, EdgedetError, onnx_setup
 from edgedet.data.scenes import Scene
-from edgedet.runtime import onnx_runtime, onnx_setup
+from edgedet.runtime import onnx_runtime
 
-DEMO = Path(onnx_setup.__file__).parents[1] / "assets" / "demo.onnx"
+DEMO = Path(onnx_setup.__file__).parent / "assets" / "demo.onnx"
 
 
 @pytest.mark.parametrize(

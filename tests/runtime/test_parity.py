@@ -5,8 +5,8 @@ import pytest
 from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs
 
 from edgedet import Detections
-from edgedet.runtime.parity import compare_detections, probe_image
-from edgedet.runtime.parity_boxes import check_boxes
+from edgedet.runtime.parity.boxes import check_boxes
+from edgedet.runtime.parity.check import compare_detections, probe_image
 from edgedet.runtime.postprocess import Postprocessor
 
 DECODE = dense_decode(score_thr=0.3)

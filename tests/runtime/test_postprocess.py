@@ -7,9 +7,9 @@ import pytest
 from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs, head_spec
 from support.toy import graph_model
 
-from edgedet.engine.onnx_nodes import with_nms
-from edgedet.runtime.boxes import nms, pairwise_iou
-from edgedet.runtime.model_file import output_shapes
+from edgedet.boxes import nms, pairwise_iou
+from edgedet.formats.model_file import output_shapes
+from edgedet.graph.nodes import with_nms
 from edgedet.runtime.onnx_runtime import open_session
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Coder, Level

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from edgedet import Detections
-from edgedet.runtime.boxes import pairwise_iou
-from edgedet.runtime.parity import Run
+from edgedet.boxes import pairwise_iou
+from edgedet.runtime.parity.check import Run
 from edgedet.runtime.postprocess import Postprocessor
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edgedet.runtime.gpu.cuda import Gpu, Tensor, call
+from edgedet.cuda.driver import Gpu, Tensor, call
 
 
 class GpuArray:

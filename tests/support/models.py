@@ -12,7 +12,7 @@ from edgedet.export.api import export_model
 from edgedet.models.detector import Model
 from edgedet.models.weights_file import Checkpoint, write_checkpoint
 from edgedet.runtime.letterbox import letterbox
-from edgedet.runtime.parity import probe_image
+from edgedet.runtime.parity.check import probe_image
 
 FAMILIES = ("retinanet", "atss", "yolof", "rpn", "faster-rcnn", "cascade-rcnn")
 CLASSES = ("circle", "square", "triangle")

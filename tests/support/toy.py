@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from edgedet.engine.onnx_graph import GraphWriter
-from edgedet.engine.onnx_nodes import with_nms
-from edgedet.runtime.model_file import input_shapes, output_shapes
+from edgedet.formats.model_file import input_shapes, output_shapes
+from edgedet.graph.nodes import with_nms
+from edgedet.graph.writer import GraphWriter
 from edgedet.spec import ONNX_KEY, Coder, Decode, Level, ModelSpec, Preprocess, Selection
 
 WHITE, RED, GREEN, BLUE = (255, 255, 255), (0, 0, 255), (0, 255, 0), (255, 0, 0)  # BGR.

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from edgedet.errors import EdgedetError
+from edgedet.models.devices import pick_device
 from edgedet.train import processes
-from edgedet.train.processes import pick_device
 
 
 @pytest.fixture

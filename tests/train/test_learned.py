@@ -22,11 +22,11 @@ from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
 from edgedet.errors import EdgedetError
 from edgedet.export.api import export_model, fuse_checkpoint
+from edgedet.formats.model_file import read_spec
 from edgedet.models.backbones import build_backbone
 from edgedet.models.checkpoint import load_model
 from edgedet.models.detector import Model
 from edgedet.models.weights_file import read_checkpoint
-from edgedet.runtime.model_file import read_spec
 from edgedet.train.api import train
 from edgedet.train.fit import fit_preset
 from edgedet.train.initial import load_initial_weights

@@ -11,8 +11,9 @@ from edgedet.config.settings import with_options
 from edgedet.data.loader import BatchMaker, DataOrder, load_batches
 from edgedet.data.read import load_split
 from edgedet.models.detector import Model
+from edgedet.models.devices import pick_device
 from edgedet.train.learner import Learner
-from edgedet.train.processes import Processes, pick_device
+from edgedet.train.processes import Processes
 from edgedet.train.schedule import Schedule
 
 GPU = pytest.mark.gpu

@@ -23,7 +23,7 @@ from edgedet.export.api import export_model
 from edgedet.models.detector import Model
 from edgedet.models.weights_file import Checkpoint, write_checkpoint
 from edgedet.quantize.options import Int8Options
-from edgedet.runtime.parity import probe_image
+from edgedet.runtime.parity.check import probe_image
 from edgedet.spec import Precision, Size
 
 TORCHVISION = "torchvision"  # The model whose weights are those of torchvision's RetinaNet-R50.

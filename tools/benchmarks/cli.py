@@ -17,8 +17,8 @@ from benchmarks import command_rows, pipeline_rows, stage_rows, training_rows
 from benchmarks.bench import Bench
 from benchmarks.measure import Row
 from edgedet import __version__
-from edgedet.analysis.profile_sensors import Monitor
-from edgedet.analysis.profile_table import figure
+from edgedet.analysis.profiling.sensors import Monitor
+from edgedet.analysis.profiling.table import figure
 from edgedet.engine.builder import builder_available
 from edgedet.files import atomic_write
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from edgedet import Detections, Detector
-from edgedet.runtime.parity import compare_detections
+from edgedet.runtime.parity.check import compare_detections
 from edgedet.spec import Precision
 
 Pipeline = Callable[[np.ndarray], Detections]

@@ -17,9 +17,9 @@ from torchvision.ops import batched_nms
 from benchmarks.measure import Pipeline
 from benchmarks.seeded import CLASSES
 from edgedet import Detections
+from edgedet.boxes import grid_anchors
 from edgedet.engine.builder import load_builder
-from edgedet.runtime.boxes import grid_anchors
-from edgedet.runtime.model_file import output_shapes, read_spec
+from edgedet.formats.model_file import output_shapes, read_spec
 from edgedet.spec import ModelSpec, Quad
 
 Network = Callable[[Tensor], Sequence[Tensor]]  # From normalised images to logits and deltas.

@@ -14,8 +14,8 @@ from benchmarks.measure import Row, agreement, compared
 from benchmarks.peers import StockPipeline, load_network
 from benchmarks.seeded import SCORE_THR, shift_for
 from edgedet import Detections
-from edgedet.runtime.gpu import cuda
-from edgedet.runtime.gpu.decode import Decoder, Results
+from edgedet.cuda import driver as cuda
+from edgedet.cuda.decode import Decoder, Results
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import ModelSpec
 

@@ -31,7 +31,7 @@ from edgedet.config.read_training import read_training
 from edgedet.data.loader import BatchMaker, DataOrder, load_batches
 from edgedet.data.read import load_dataset
 from edgedet.models.checkpoint import load_model
-from edgedet.runtime.parity import probe_image
+from edgedet.runtime.parity.check import probe_image
 from edgedet.train.learner import Learner
 from edgedet.train.processes import Processes
 from edgedet.train.schedule import Schedule

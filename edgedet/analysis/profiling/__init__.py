@@ -1,0 +1,1 @@
+"""The parts of `edgedet profile`: its records, sensors, table and plot."""

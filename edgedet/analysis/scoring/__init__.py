@@ -1,0 +1,1 @@
+"""The parts of `edgedet eval`: the best threshold, and the plot of precision and recall."""

@@ -1,0 +1,1 @@
+"""The CUDA driver, NVRTC, the kernels and their launchers."""

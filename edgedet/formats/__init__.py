@@ -1,0 +1,1 @@
+"""Recognising model files and reading their specs, quickly and with no heavy imports."""

@@ -1,0 +1,1 @@
+"""Frames from sources, through stages, to sinks."""

@@ -1,0 +1,87 @@
+"""What the CPU back ends share: all that is around the network."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from edgedet.detections import Detections
+from edgedet.errors import EdgedetError
+from edgedet.formats.model_file import damaged
+from edgedet.runtime.letterbox import letterbox
+from edgedet.runtime.postprocess import Postprocessor
+from edgedet.spec import ModelSpec
+
+
+class CpuBackend(ABC):
+    on_gpu = False
+
+    def __init__(self, spec: ModelSpec, name: str) -> None:
+        self.spec = spec
+        self.name = name
+        self._postprocess = Postprocessor(spec.decode)
+        # A short batch leaves the other slots as they are, and ignores their results.
+        self._images: np.ndarray = np.zeros((spec.batch, 3, *spec.preprocess.canvas), np.float32)
+        self._geometry = np.ones((spec.batch, 4), np.float32)
+
+    @abstractmethod
+    def _forward(self) -> Sequence[np.ndarray]:
+        """Run the graph on `_images` and `_geometry`, and return its outputs in order."""
+
+    def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        return self._run(images)[0]
+
+    def time_stages(self, images: Sequence[np.ndarray]) -> dict[str, float]:
+        return self._run(images)[1]
+
+    def run_network(self, images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        self._load(images)
+        return self._forward()
+
+    def pinned_frame(self, height: int, width: int) -> np.ndarray:
+        return np.zeros((height, width, 3), np.uint8)
+
+    def close(self) -> None:
+        self._images = np.empty(0, np.float32)
+
+    def _load(self, images: Sequence[np.ndarray]) -> None:
+        for slot, image in enumerate(images):
+            letterbox(image, self.spec.preprocess, self._images[slot])
+            self._geometry[slot] = self.spec.preprocess.geometry(*image.shape[:2])
+
+    def _run(self, images: Sequence[np.ndarray]) -> tuple[list[Detections], dict[str, float]]:
+        stages_ms: dict[str, float] = {}
+        last = perf_counter()
+
+        def lap(stage: str) -> None:
+            nonlocal last
+            start, last = last, perf_counter()
+            stages_ms[stage] = (last - start) * 1000
+
+        self._load(images)
+        lap("letterbox")
+        outputs = self._forward()
+        rows = [[output[slot] for output in outputs] for slot in range(len(images))]
+        lap("network")
+        if self.spec.nms == "runtime":
+            candidates = list(map(self._postprocess.candidates, rows, self._geometry))
+            lap("decode")
+            results = list(map(self._postprocess.suppress, candidates))
+            lap("nms")
+        else:
+            results = [(b[:n].copy(), s[:n].copy(), k[:n].copy()) for n, b, s, k in rows]
+        return [Detections(*result, self.spec.classes) for result in results], stages_ms
+
+
+def failure(path: Path, problem: Exception) -> EdgedetError:
+    """Explain why ONNX Runtime or PyTorch could not load or run a model."""
+    if "allocate" in str(problem) or "bad_alloc" in str(problem):
+        return EdgedetError(
+            f"There is too little free memory to run {path}.\n"
+            "Close other programs, or export with a smaller size or batch."
+        )
+    return damaged(path, problem)

@@ -1,1 +1,0 @@
-"""Everything that touches an NVIDIA GPU. Only the TorchScript back end needs PyTorch."""

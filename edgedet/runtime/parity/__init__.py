@@ -1,0 +1,1 @@
+"""The check that a deployed model gives the boxes of what it was made from."""
