@@ -18,11 +18,11 @@ def test_memory_stays_flat(detector, monkeypatch):
     clip.write_bytes(clip.read_bytes() * 25)
     held, json_line = [], sinks.json_line
 
-    def measured(frame, found):
+    def measured(frame, found, **options):
         if frame.index % 200 == 0:
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
-        return json_line(frame, found)
+        return json_line(frame, found, **options)
 
     monkeypatch.setattr(sinks, "json_line", measured)
     tracemalloc.start()

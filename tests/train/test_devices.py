@@ -3,7 +3,6 @@ import torch
 
 from edgedet.errors import EdgedetError
 from edgedet.models.devices import pick_device
-from edgedet.train import processes
 
 
 @pytest.fixture
@@ -12,7 +11,7 @@ def chosen(monkeypatch):
     devices = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", devices.append)
-    monkeypatch.setattr(processes, "require_torch_kernels", lambda _: None)
+    monkeypatch.setattr(devices, "require_torch_kernels", lambda _: None)
     return devices
 
 
