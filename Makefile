@@ -9,13 +9,19 @@ JETSON := $(wildcard /etc/nv_tegra_release)
 MACOS := $(filter Darwin,$(shell uname -s))
 EXTRAS := $(if $(JETSON),,$(if $(MACOS),[train],[train,rtx]))
 
-.PHONY: demo test lint test-gpu test-jetson
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder
+
+.PHONY: demo test test-all lint test-gpu test-jetson
 
 demo: $(VENV)/.installed
 	$(BIN)/edgedet demo
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) --exhaustive
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

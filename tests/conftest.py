@@ -14,6 +14,35 @@ elif find_spec("yapf"):  # Tests import MMEngine too, and workers would race for
 
     import_yapf()
 
+# These take the longest. They start first, so that no worker is left alone with one at the end.
+SLOW_FILES = [
+    "tests/models/test_mmdet_reference.py",
+    "tests/train/test_runs.py",
+    "tests/quantize/test_budget.py",
+    "tests/quantize/test_int8.py",
+    "tests/export/test_export.py",
+    "tests/export/test_check.py",
+    "tests/models/test_checkpoints.py",
+    "tests/test_offline.py",
+    "tests/test_demo.py",
+    "tests/kernels/test_on_host.py",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run tests with that marker")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    if hasattr(config, "workerinput"):  # Under xdist.
+        ranks = {config.rootpath / name: rank for rank, name in enumerate(SLOW_FILES)}
+        items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
+
 
 def _has_gpu():
     try:
