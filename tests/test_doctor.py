@@ -112,7 +112,7 @@ def test_a_cuda_12_driver_is_sent_to_an_extra_with_only_cuda_12s_packages(monkey
 def requirements(kernel, extras=("tensorrt", "rtx")):
     """Return what pip asks for with these extras, under a Linux kernel of this name."""
     setup = configparser.ConfigParser()
-    setup.read(Path(__file__).parents[2] / "setup.cfg")
+    setup.read(Path(__file__).parents[1] / "setup.cfg")
     lists = [setup["options"]["install_requires"]]
     lists += [setup["options.extras_require"][extra] for extra in extras]
     wanted = {}
