@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from edgedet.config.read_model import require_known_detector
+from edgedet.config.families import require_known_detector
 from edgedet.config.settings import Settings, lookup, without
 from edgedet.errors import EdgedetError
 

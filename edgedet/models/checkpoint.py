@@ -14,7 +14,6 @@ from edgedet.config.class_names import names_in_config
 from edgedet.config.load import is_preset, load_settings, with_class_count
 from edgedet.config.model import ModelConfig
 from edgedet.config.presets import TORCHVISION
-from edgedet.config.read_model import read_model
 from edgedet.config.settings import Options, Settings, differences, parse_options, with_options
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
@@ -22,6 +21,7 @@ from edgedet.files import PathLike
 from edgedet.models import torchvision_weights
 from edgedet.models.detector import Model
 from edgedet.models.fuse import fuse_batch_norms
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import Checkpoint, download, read_checkpoint
 
 _ONLY_TRAINING_OR_TESTING = re.compile(

@@ -14,8 +14,6 @@ from edgedet.analysis.log_plot import plot_training
 from edgedet.config.load import is_preset, load_settings
 from edgedet.config.model import ModelConfig
 from edgedet.config.presets import TORCHVISION
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import Options, parse_options
 from edgedet.config.training import TrainConfig
 from edgedet.data.dataset import Dataset, Split
@@ -27,6 +25,7 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.models.checkpoint import open_checkpoint
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import Checkpoint, read_checkpoint
 from edgedet.quantize.simulate import SimulatedModel
 from edgedet.spec import Size
@@ -37,6 +36,7 @@ from edgedet.train.learner import Learner
 from edgedet.train.loop import Run
 from edgedet.train.processes import Processes, join_processes
 from edgedet.train.qat import prepare_qat
+from edgedet.train.read_training import read_training
 from edgedet.train.run_settings import new_settings, resumed_settings, run_identity
 from edgedet.train.schedule import Schedule
 from edgedet.train.work_dir import WorkDir

@@ -14,13 +14,13 @@ from torchvision.ops import box_iou
 from edgedet.config import objective
 from edgedet.config.model import ModelConfig
 from edgedet.config.parts import Anchors, TestRules
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import Settings, lookup, with_options
 from edgedet.data.dataset import Split
 from edgedet.models import boxes as box_ops
 from edgedet.models.anchors import base_anchors
+from edgedet.models.read_model import read_model
 from edgedet.spec import MAX_DETECTIONS, Size
+from edgedet.train.read_training import read_training
 
 _LONG_SIDES = (448, 640)  # The range of the input's long side.
 _SMALL_BOX = 24  # Pixels. The input grows until three quarters of each class's boxes reach it.

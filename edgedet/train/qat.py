@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import Settings
 from edgedet.data.dataset import Split
 from edgedet.export.network import Network, describe_export
@@ -19,6 +18,7 @@ from edgedet.quantize.equalise import equalised_weights
 from edgedet.quantize.placement import parameter_name
 from edgedet.quantize.simulate import RANGES
 from edgedet.train.processes import Processes
+from edgedet.train.read_training import read_training
 
 _IMAGES = 64
 

@@ -10,11 +10,11 @@ import torch
 from edgedet.cli.main import main
 from edgedet.config import mmengine_files
 from edgedet.config.load import load_settings
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import lookup, parse_options, with_options
 from edgedet.errors import EdgedetError
 from edgedet.media.images import write_image
+from edgedet.models.read_model import read_model
+from edgedet.train.read_training import read_training
 
 VERSION_2_DATA = {
     "test": {

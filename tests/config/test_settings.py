@@ -4,10 +4,10 @@ import pytest
 
 from edgedet.config.load import load_settings
 from edgedet.config.presets import PRESETS
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import parse_options, with_options
 from edgedet.errors import EdgedetError
+from edgedet.models.read_model import read_model
+from edgedet.train.read_training import read_training
 
 
 def changed(*words, preset="retinanet-nano"):

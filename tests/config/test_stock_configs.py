@@ -3,10 +3,10 @@
 import torch
 
 from edgedet.config.load import load_settings
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.errors import EdgedetError
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
+from edgedet.train.read_training import read_training
 
 FOLDERS = ("retinanet", "atss", "yolof", "rpn", "faster_rcnn", "cascade_rcnn")
 # A part of a config's name -> what its refusal must name.

@@ -9,11 +9,11 @@ from edgedet.analysis.evaluate import evaluate
 from edgedet.cli.main import main
 from edgedet.config.load import load_settings
 from edgedet.config.model import InputRules
-from edgedet.config.read_model import read_model
 from edgedet.data.scenes import write_dataset
 from edgedet.errors import EdgedetError
 from edgedet.media.images import write_image
 from edgedet.models.input_size import choose_size
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import read_checkpoint
 
 DEMO = ("retinanet-nano", str(Path(edgedet.__file__).parent / "assets" / "demo.pth"))

@@ -13,12 +13,12 @@ from mmdet_reference import weights
 
 from edgedet.cli.main import main
 from edgedet.config.load import load_settings
-from edgedet.config.read_model import read_model
 from edgedet.data.augment import Example
 from edgedet.data.loader import Batch, Normaliser, collate
 from edgedet.media.images import read_image, write_image
 from edgedet.models.checkpoint import load_model
 from edgedet.models.postprocess import postprocess, propose
+from edgedet.models.read_model import read_model
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.torch_pooling import pool_rois
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from edgedet.config.load import load_settings, with_class_count
-from edgedet.config.read_model import read_model
 from edgedet.config.settings import with_options
 from edgedet.export.api import export_model
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import Checkpoint, write_checkpoint
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.parity.check import probe_image

@@ -16,7 +16,6 @@ from edgedet.analysis.evaluate import evaluate
 from edgedet.cli.main import main
 from edgedet.config.load import load_settings
 from edgedet.config.presets import TORCHVISION
-from edgedet.config.read_model import read_model
 from edgedet.data import loader
 from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
@@ -26,6 +25,7 @@ from edgedet.formats.model_file import read_spec
 from edgedet.models.backbones import build_backbone
 from edgedet.models.checkpoint import load_model
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import read_checkpoint
 from edgedet.train.api import train
 from edgedet.train.fit import fit_preset

@@ -10,12 +10,12 @@ from support.training import log_rows, quick_train
 from edgedet.config.load import load_settings
 from edgedet.config.mmengine_files import import_mmengine
 from edgedet.config.pipeline import PhotoMetricDistortion
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import with_options
 from edgedet.config.training import EarlyStopping
 from edgedet.data.augment import Augmenter, Example
 from edgedet.errors import EdgedetError
 from edgedet.train.early_stop import reason_to_stop
+from edgedet.train.read_training import read_training
 
 
 def test_a_run_stops_where_mmengines_hook_would():

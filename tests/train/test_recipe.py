@@ -9,8 +9,6 @@ from support.models import TINY
 from edgedet.config.load import load_settings
 from edgedet.config.pipeline import Transform
 from edgedet.config.presets import PRESETS
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import lookup, typed, with_options
 from edgedet.config.training import Scheduler
 from edgedet.data.augment import Augmenter, Example
@@ -19,8 +17,10 @@ from edgedet.data.read import load_split
 from edgedet.errors import EdgedetError
 from edgedet.models.anchors import anchor_grid
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
 from edgedet.spec import Preprocess
 from edgedet.train.fit import describe_anchor_fit, fit_preset
+from edgedet.train.read_training import read_training
 from edgedet.train.schedule import Schedule
 
 WARM_UP = {"type": "LinearLR", "start_factor": 0.001, "by_epoch": False, "end": 25}

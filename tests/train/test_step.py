@@ -5,15 +5,15 @@ import torch
 from support.models import FAMILIES, TINY
 
 from edgedet.config.load import load_settings, with_class_count
-from edgedet.config.read_model import read_model
-from edgedet.config.read_training import read_training
 from edgedet.config.settings import with_options
 from edgedet.data.loader import BatchMaker, DataOrder, load_batches
 from edgedet.data.read import load_split
 from edgedet.models.detector import Model
 from edgedet.models.devices import pick_device
+from edgedet.models.read_model import read_model
 from edgedet.train.learner import Learner
 from edgedet.train.processes import Processes
+from edgedet.train.read_training import read_training
 from edgedet.train.schedule import Schedule
 
 GPU = pytest.mark.gpu

@@ -17,10 +17,10 @@ from benchmarks.measure import in_turn
 from benchmarks.peers import torchvision_model, torchvision_pipeline
 from benchmarks.seeded import CLASSES, model_settings, seed_weights
 from edgedet import Detector
-from edgedet.config.read_model import read_model
 from edgedet.engine.builder import build_plan, load_builder
 from edgedet.export.api import export_model
 from edgedet.models.detector import Model
+from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import Checkpoint, write_checkpoint
 from edgedet.quantize.options import Int8Options
 from edgedet.runtime.parity.check import probe_image

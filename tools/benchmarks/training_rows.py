@@ -27,13 +27,13 @@ from torchvision.transforms.v2 import functional as transforms
 from benchmarks.bench import TORCHVISION, Bench
 from benchmarks.measure import Row
 from benchmarks.seeded import CLASSES
-from edgedet.config.read_training import read_training
 from edgedet.data.loader import BatchMaker, DataOrder, load_batches
 from edgedet.data.read import load_dataset
 from edgedet.models.checkpoint import load_model
 from edgedet.runtime.parity.check import probe_image
 from edgedet.train.learner import Learner
 from edgedet.train.processes import Processes
+from edgedet.train.read_training import read_training
 from edgedet.train.schedule import Schedule
 
 _IMAGES, _HEIGHT, _WIDTH = 64, 480, 640  # With 7 boxes each on average, as in COCO.

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from edgedet.config import parts, pipeline
+from edgedet.config import parts
+from edgedet.config.families import Family, require_known_detector
 from edgedet.config.heads import RoiHeadSettings
-from edgedet.config.model import InputRules, ModelConfig, SecondStage
+from edgedet.config.model import ModelConfig, SecondStage
 from edgedet.config.objective import MaxIouAssigner, RandomSampler, TrainRules
-from edgedet.config.settings import Settings, innermost_dataset, lookup, typed, without
+from edgedet.config.read_pipeline import read_input
+from edgedet.config.settings import Settings, lookup, typed, without
 from edgedet.errors import EdgedetError
 from edgedet.models.heads import HEADS
 
-# Steps of a pipeline that only move data about.
-PLUMBING = {"LoadImageFromFile", "LoadImageFromNDArray", "LoadAnnotations", "PackDetInputs"}
-_Detector = Literal[
-    "RetinaNet", "ATSS", "YOLOF", "SingleStageDetector", "RPN", "FasterRCNN", "CascadeRCNN"
-]
 _TWO_STAGE = ("FasterRCNN", "CascadeRCNN")
 
 
@@ -25,7 +22,7 @@ _TWO_STAGE = ("FasterRCNN", "CascadeRCNN")
 class _Outline:
     """The sections that `model` may have."""
 
-    type: _Detector
+    type: Family
     data_preprocessor: parts.Preprocessor = parts.Preprocessor()
     backbone: parts.ResNet | parts.TimmBackbone
     neck: parts.Fpn | parts.DilatedEncoder | None = None
@@ -36,19 +33,6 @@ class _Outline:
     test_cfg: dict[str, object]
     init_cfg: None = None
     pretrained: object = None
-
-
-def require_known_detector(settings: Settings) -> None:
-    """Refuse another detector by its name, and a mask head, before any setting that they bring."""
-    if "model" not in settings:
-        raise EdgedetError(
-            "The config has no `model`. Give a detector's config, or a preset's name."
-        )
-    typed(_Detector, lookup(settings, "model.type"), "model.type")
-    if lookup(settings, "model.roi_head.mask_head"):
-        raise EdgedetError(
-            "Cannot use this config: model.roi_head.mask_head is set, and edgedet has no masks."
-        )
 
 
 def read_model(settings: Settings, *, training: bool = False) -> ModelConfig:
@@ -81,7 +65,7 @@ def read_model(settings: Settings, *, training: bool = False) -> ModelConfig:
     return ModelConfig(
         family=outline.type,
         preprocessor=outline.data_preprocessor,
-        input=_read_input(settings),
+        input=read_input(settings),
         backbone=outline.backbone,
         neck=outline.neck,
         head=typed(HEADS[kind].Settings, head, f"model.{name}"),
@@ -149,49 +133,3 @@ def _read_second_stage(model: Settings, proposals: parts.TestRules, training: bo
     if section := lookup(model, "train_cfg.rpn_proposal"):
         proposals = typed(parts.TestRules, section, "model.train_cfg.rpn_proposal")
     return replace(second, train=rules, train_proposals=proposals)
-
-
-def read_steps(steps: Any, kind: Any, where: str) -> tuple[Any, ...]:
-    """Read a pipeline's steps as `kind`, leaving out its plumbing and steps that are None."""
-    listed: tuple[Settings | None, ...] = typed(tuple[dict[str, object] | None, ...], steps, where)
-    for step in listed:
-        if lookup(step, "color_type", "color") != "color":
-            raise EdgedetError(f"Cannot use this config: {where} must load images in colour.")
-    return tuple(
-        typed(kind, step, f"{where}.{index}")
-        for index, step in enumerate(listed)
-        if step is not None and str(step.get("type")) not in PLUMBING
-    )
-
-
-def _read_input(settings: Settings) -> InputRules:
-    if "input_size" in settings:
-        return InputRules(
-            size=typed(tuple[int, int], settings["input_size"], "input_size"), fixed=True
-        )
-    loader = (
-        "test_dataloader"
-        if innermost_dataset(settings, "test_dataloader").get("pipeline")
-        else "val_dataloader"
-    )
-    section = innermost_dataset(settings, loader).get("pipeline") or settings.get(
-        "test_pipeline", ()
-    )
-    steps = read_steps(section, pipeline.Resize | pipeline.Pad, f"{loader}.dataset.pipeline")
-    if [step.type for step in steps] not in (["Resize"], ["Resize", "Pad"]):
-        raise EdgedetError(
-            f"{loader}.dataset.pipeline must have one Resize, and then at most one Pad."
-        )
-    resize, (width, height) = steps[0], steps[0].scale
-    size = (min(width, height), max(width, height)) if resize.keep_ratio else (height, width)
-    rules = InputRules(size=size, keep_ratio=resize.keep_ratio)
-    if len(steps) == 1:
-        return rules
-    pad: pipeline.Pad = steps[1]
-    if pad.size_divisor not in (None, lookup(settings, "model.data_preprocessor.pad_size_divisor")):
-        raise EdgedetError(
-            "The test pipeline's Pad.size_divisor must equal data_preprocessor.pad_size_divisor."
-        )
-    if pad.size not in (None, size[::-1]):
-        raise EdgedetError("The test pipeline's Pad.size must equal the scale of its Resize.")
-    return replace(rules, fixed=pad.size is not None, pad_color=pad.color)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, get_args, get_type_hints
 
 from edgedet.config import pipeline
-from edgedet.config.read_model import PLUMBING, read_model, read_steps
+from edgedet.config.read_pipeline import PLUMBING, read_steps
 from edgedet.config.settings import Settings, innermost_dataset, lookup, typed, without
 from edgedet.config.training import (
     EarlyStopping,
@@ -18,6 +18,7 @@ from edgedet.config.training import (
     TrainConfig,
 )
 from edgedet.errors import EdgedetError
+from edgedet.models.read_model import read_model
 from edgedet.spec import Size
 
 _Hook = Ema | EarlyStopping
