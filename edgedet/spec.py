@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from edgedet.errors import EdgedetError
 from edgedet.records import from_plain, require
@@ -28,18 +28,25 @@ Triple = tuple[float, float, float]
 Quad = tuple[float, float, float, float]
 Precision = Literal["fp32", "fp16", "int8"]
 NmsMode = Literal["runtime", "plugin", "onnx"]
+Clip = Literal["before_nms", "after_nms", "never"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocess:
-    """Resize an image into `size`, normalise it, and pad it right and below to `canvas`."""
+    """Resize an image into `size`, normalise it, and pad it to `canvas`."""
 
     size: Size
     canvas: Size
     keep_ratio: bool = True
-    # "opencv" is cv2.resize with INTER_LINEAR on uint8, to a size rounded to nearest.
-    # "torch" is unrounded float bilinear (align_corners=False), to a size rounded down.
+    # "opencv" is cv2.resize with INTER_LINEAR on uint8.
+    # "torch" is unrounded float bilinear (align_corners=False).
     resample: Literal["opencv", "torch"] = "opencv"
+    # How a side that keeps the ratio becomes whole pixels. "half_even" is Python's `round`.
+    rounding: Literal["half_up", "half_even", "down"] = "half_up"
+    # Of centred padding, an odd pixel goes right or below.
+    padding: Literal["right_below", "centred"] = "right_below"
+    # Boxes return to source pixels by each side's rounded length, or by the ratio before rounding.
+    map_back: Literal["each_side", "one_ratio"] = "each_side"
     rgb: bool = True
     # These three are in the network's channel order. `mean` and `std` are on the 0-255 scale.
     mean: Triple = (123.675, 116.28, 103.53)
@@ -50,22 +57,51 @@ class Preprocess:
         fits = all(1 <= s <= c <= MAX_SIDE for s, c in zip(self.size, self.canvas, strict=True))
         require(fits, f"the input's sides must be 1 to {MAX_SIDE} pixels, not {self.size}")
         require(min(self.std) > 1e-6, f"std must be above 1e-6, not {self.std}")
+        require(self.keep_ratio or self.map_back == "each_side", "a stretched image has two ratios")
 
     def resized(self, height: int, width: int) -> Size:
         """Return the size of a `height` x `width` image after resizing, before padding."""
         if not self.keep_ratio:
             return self.size
-        scale = min(self.size[0] / height, self.size[1] / width)
-        half = 0.5 if self.resample == "opencv" else 0.0
-        return max(int(height * scale + half), 1), max(int(width * scale + half), 1)
+        ratio = self._ratio(height, width)
+        return self._whole_pixels(height * ratio), self._whole_pixels(width * ratio)
 
-    def geometry(self, height: int, width: int) -> Quad:
-        """Return an image's row of the `geometry` tensor: resized height and width, y and x scale.
-
-        Boxes are clipped to the resized size, then divided by the scales to give source pixels.
-        """
+    def offset(self, height: int, width: int) -> tuple[int, int]:
+        """Return the padding above and left of a `height` x `width` image, in canvas pixels."""
+        if self.padding == "right_below":
+            return 0, 0
         new_height, new_width = self.resized(height, width)
-        return new_height, new_width, new_height / height, new_width / width
+        return (self.canvas[0] - new_height) // 2, (self.canvas[1] - new_width) // 2
+
+    @property
+    def geometry_columns(self) -> int:
+        """The length of what `geometry` returns."""
+        return 6 if self.padding == "centred" else 4
+
+    def geometry(self, height: int, width: int) -> tuple[float, ...]:
+        """Return a `height` x `width` image's row of the `geometry` tensor.
+
+        The row is the image's height and width in canvas pixels, the y and x scales, and, only
+        where the padding is centred, `offset`. A box returns to source pixels when the offset is
+        subtracted and the rest is divided by the scales. With "one_ratio" the height and width
+        are not rounded, so that clipping to them is clipping to the source image.
+        """
+        row: tuple[float, ...]
+        if self.map_back == "one_ratio":
+            ratio = self._ratio(height, width)
+            row = (height * ratio, width * ratio, ratio, ratio)
+        else:
+            new_height, new_width = self.resized(height, width)
+            row = (new_height, new_width, new_height / height, new_width / width)
+        return row + self.offset(height, width) if self.padding == "centred" else row
+
+    def _ratio(self, height: int, width: int) -> float:
+        return min(self.size[0] / height, self.size[1] / width)
+
+    def _whole_pixels(self, side: float) -> int:
+        if self.rounding == "half_even":
+            return max(round(side), 1)
+        return max(int(side + 0.5 if self.rounding == "half_up" else side), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +117,6 @@ class Coder:
     max_log_scale: float = math.log(1000 / 16)  # The upper limit of d[2:].
     limit_shrink: bool = True  # Whether -max_log_scale is also their lower limit.
     max_shift: float | None = None
-    clip: bool = True  # Whether boxes are clipped to the resized image.
 
     def __post_init__(self) -> None:
         require(min(self.stds) > 0, f"the coder's stds must be above 0, not {self.stds}")
@@ -107,14 +142,16 @@ class Level:
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """Which (anchor, class) pairs become detections, in the order of the fields.
+    """Which (row, class) pairs become detections, in the order of the fields.
 
-    Where scores tie, the lower `anchor * classes + class` goes first.
+    Where scores tie, the lower `row * classes + class` goes first.
     """
 
+    best_class_only: bool = False  # Whether only the class of a row's highest value may pass.
     score_thr: float = 0.05  # A score must be above this.
     nms_pre: int | None = 1000  # Then the best of each level stay.
     min_size: float | None = 0.0  # Decoded, in source pixels, both sides must be above this.
+    use_nms: bool = True  # Without it, the next two fields do nothing.
     iou_thr: float = 0.5  # A better box of the same group with an IoU above this suppresses.
     nms_group: Literal["class", "level", "all"] = "class"
     max_per_img: int = 100
@@ -131,30 +168,55 @@ class Selection:
 
 @dataclass(frozen=True, kw_only=True)
 class Decode:
-    """How a head's outputs become boxes.
+    """How a head's outputs become boxes. An image has N rows: anchors, RoIs or queries.
 
-    A dense head has `levels`. It gives `logits` (B, N, C), whose sigmoid is the score, and
-    `deltas` (B, N, 4). With `centerness` it also gives logits (B, N) of that name, whose sigmoid
-    multiplies the scores after `score_thr` and `nms_pre` have chosen the candidates.
+    The first tensor is (B, N, C): `logits`, whose sigmoid is the score, or `probs`, which are the
+    scores. What follows it depends on `boxes`:
 
-    A box head has no `levels`, and counts as one level. It gives `probs` (B, R, C), which are the
-    scores, `deltas` (B, R, 4) or (B, R, 4 * C) with `class_deltas`, and its anchors as `rois`
-    (B, R, 4). Rows that only pad the proposals have a score of 0.
+    - "grid_deltas": `deltas` (B, N, 4), by which `coder` moves the anchors of `levels`.
+    - "roi_deltas": `deltas`, and their anchors as `rois` (B, N, 4). Rows that only pad the
+      proposals have a score of 0.
+    - "finished": `corners` (B, N, 4), float32 boxes in canvas pixels. There is no coder and there
+      are no anchors. `rows` is `(N,)`, or each level's share of N if `nms_pre` is by level.
     """
 
     num_classes: int
-    coder: Coder
+    boxes: Literal["grid_deltas", "roi_deltas", "finished"] = "grid_deltas"
+    scores: Literal["logits", "probabilities"] = "logits"
     selection: Selection
+    clip: Clip = "before_nms"  # When boxes are clipped to the image. `min_size` comes between.
+    coder: Coder | None = None
     levels: tuple[Level, ...] = ()
+    rows: tuple[int, ...] = ()
+    # Whether logits (B, N) named `centerness` come last. Their sigmoid multiplies the scores after
+    # `score_thr` and `nms_pre` have chosen the candidates.
     centerness: bool = False
-    class_deltas: bool = False
+    class_deltas: bool = False  # Whether each class has its own `deltas`: (B, N, 4 * C).
+
+    def __post_init__(self) -> None:
+        finished, grid = self.boxes == "finished", self.boxes == "grid_deltas"
+        require(bool(self.levels) == grid, "grid_deltas need levels, and other boxes have none")
+        require(bool(self.rows) == finished, "finished boxes need rows, and others have none")
+        require((self.coder is None) == finished, "deltas need a coder, and finished boxes none")
+        require(all(count > 0 for count in self.rows), f"rows must be above 0, not {self.rows}")
+        require(not (finished and self.class_deltas), "finished boxes have no deltas")
+        require(not (self.boxes == "roi_deltas" and self.centerness), "RoIs have no centerness")
 
     @property
     def tensors(self) -> tuple[str, ...]:
         """The names of the head's outputs, in order."""
-        if not self.levels:
-            return ("probs", "deltas", "rois")
-        return ("logits", "deltas", "centerness") if self.centerness else ("logits", "deltas")
+        names = ["logits" if self.scores == "logits" else "probs"]
+        names.append("corners" if self.boxes == "finished" else "deltas")
+        if self.boxes == "roi_deltas":
+            names.append("rois")
+        if self.centerness:
+            names.append("centerness")
+        return tuple(names)
+
+    @property
+    def level_rows(self) -> tuple[int, ...]:
+        """The number of rows in each level. Empty for RoIs: they are one level, of any length."""
+        return self.rows or tuple(level.count for level in self.levels)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,9 +245,14 @@ class TwoStage:
     pooling: RoiPooling
     stages: int = 1
 
+    def __post_init__(self) -> None:
+        require(self.proposals.boxes == "grid_deltas", "proposals must come from a grid")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A deployed model: its input, its outputs, and how they become named boxes."""
+
     classes: tuple[str, ...]
     family: str
     precision: Precision = "fp32"
@@ -194,6 +261,8 @@ class ModelSpec:
     preprocess: Preprocess
     decode: Decode
     two_stage: TwoStage | None = None
+    licence: str | None = None  # That of the weights, in their maker's words.
+    origin: str | None = None  # Where a model from elsewhere came from.
     # What training learned. Models from elsewhere have none of it.
     best_threshold: float | None = None  # The score from which boxes gave the best counts.
     trained_size: Size | None = None  # The input size that the weights were validated at.
@@ -203,13 +272,22 @@ class ModelSpec:
     def __post_init__(self) -> None:
         require(1 <= self.batch <= MAX_BATCH, f"batch must be 1 to {MAX_BATCH}, not {self.batch}")
         require(0 < len(self.classes) == self.decode.num_classes, "each class needs one name")
-        require(bool(self.decode.levels) == (self.two_stage is None), "the anchors are missing")
+        from_rois = self.decode.boxes == "roi_deltas"
+        require(from_rois == (self.two_stage is not None), "roi_deltas and two_stage go together")
+        require(not from_rois or self.preprocess.padding != "centred", "RoIs cannot be centred")
         require(0 <= self.threshold <= 1, f"best_threshold must be 0 to 1, not {self.threshold}")
 
     @property
     def threshold(self) -> float:
         """The score from which to show and count boxes, unless the user names another."""
         return DEFAULT_THRESHOLD if self.best_threshold is None else self.best_threshold
+
+    @property
+    def rows(self) -> int:
+        """N: how many anchors, RoIs or queries an image has in `decode.tensors`."""
+        if self.two_stage:
+            return self.two_stage.proposals.selection.max_per_img
+        return sum(self.decode.level_rows)
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, separators=(",", ":"))
@@ -228,9 +306,33 @@ class ModelSpec:
                     f"{FORMAT_VERSION}. Upgrade edgedet."
                 )
             if version == 1:
-                plain["holdout"] = 1
+                _upgrade_format_1(plain)
             return from_plain(ModelSpec, plain, "spec")
         except (ValueError, RecursionError) as problem:
             raise EdgedetError(
                 f"The spec in {source} is damaged: {problem}.\nExport the model again."
             ) from None
+
+
+def _upgrade_format_1(plain: dict[str, Any]) -> None:
+    """Write out, in place, what a spec of format 1 implied."""
+    plain["holdout"] = 1
+    upgrade_preprocess(_section(plain, "preprocess"))
+    decodes = [_section(plain, "decode")]
+    if plain.get("two_stage") is not None:
+        decodes.append(_section(_section(plain, "two_stage"), "proposals"))
+    for decode in decodes:
+        dense = bool(decode.get("levels"))
+        decode["boxes"] = "grid_deltas" if dense else "roi_deltas"
+        decode["scores"] = "logits" if dense else "probabilities"
+        decode["clip"] = "before_nms" if _section(decode, "coder").pop("clip", True) else "never"
+
+
+def upgrade_preprocess(plain: dict[str, Any]) -> None:
+    """Complete, in place, a `Preprocess` that was stored when `resample` implied the rounding."""
+    plain.setdefault("rounding", "down" if plain.get("resample") == "torch" else "half_up")
+
+
+def _section(plain: dict[str, Any], name: str) -> dict[str, Any]:
+    require(isinstance(plain.get(name), dict), f"its {name} is not a JSON object")
+    return plain[name]

@@ -65,6 +65,7 @@ class ModelConfig:
                 canvas=settings.padded(*size),
                 keep_ratio=self.input.keep_ratio,
                 resample="torch" if settings.type == "TorchvisionPreprocessor" else "opencv",
+                rounding="down" if settings.type == "TorchvisionPreprocessor" else "half_up",
                 rgb=rgb,
                 mean=settings.mean,
                 std=settings.std,

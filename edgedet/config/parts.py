@@ -170,8 +170,11 @@ class BoxCoder:
             stds=self.target_stds,
             limit_shrink=self.type == "DeltaXYWHBBoxCoder" and not self.add_ctr_clamp,
             max_shift=self.ctr_clamp if self.add_ctr_clamp else None,
-            clip=self.clip_border,
         )
+
+    @property
+    def clip(self) -> spec.Clip:
+        return "before_nms" if self.clip_border else "never"
 
 
 @dataclass(frozen=True, kw_only=True)

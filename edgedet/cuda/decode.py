@@ -12,11 +12,12 @@ import numpy as np
 from edgedet.boxes import logit_floor
 from edgedet.cuda.driver import Gpu, Tensor, pack
 from edgedet.errors import EdgedetError
-from edgedet.spec import Decode, ModelSpec
+from edgedet.spec import Coder, Decode, ModelSpec
 
-# These five are also in candidates.cu.
+# These are also in candidates.cu.
 _SCAN_THREADS, _SCAN_VECTORS, _BLOCK, _BINS = 256, 4, 1024, 4096
 _GROUPS = ("class", "level", "all")
+_CLIPS = ("before_nms", "after_nms", "never")
 # Room in a level's list for scores that are nearly tied with its last. More take a slower path.
 _SPARE_SLOTS = 1 << 16
 
@@ -44,12 +45,13 @@ class _Level(Structure):
 
 class _Job(Structure):
     _fields_ = [
-        *_fields(Tensor, "scores deltas centerness rois"),
+        *_fields(Tensor, "scores deltas corners centerness rois"),
         *_fields(c_void_p, "geometry levels base_anchors"),
         *_fields(c_void_p, "states totals hits lists candidates kept_boxes kept_groups"),
         *_fields(c_void_p, "count boxes out_scores labels"),
         *_fields(c_uint, "num_levels classes anchors list_size max_candidates max_boxes"),
-        *_fields(c_int, "class_deltas rescale clip group"),
+        *_fields(c_uint, "geometry_columns"),
+        *_fields(c_int, "logits best_class_only class_deltas rescale clip use_nms group"),
         *_fields(c_float, "raw_floor score_thr iou_thr min_size"),
         *_fields(c_float, "min_log_scale max_log_scale max_shift"),
         *_fields(c_float * 4, "means stds"),
@@ -62,14 +64,23 @@ class Decoder:
     Args:
         rois: How many rows a box head has.
         rescale: Whether to divide boxes by the geometry's scales.
+        geometry_columns: `Preprocess.geometry_columns`.
     """
 
     def __init__(
-        self, gpu: Gpu, decode: Decode, batch: int, *, rois: int = 0, rescale: bool = True
+        self,
+        gpu: Gpu,
+        decode: Decode,
+        batch: int,
+        *,
+        rois: int = 0,
+        rescale: bool = True,
+        geometry_columns: int = 4,
     ) -> None:
         self._gpu, self._decode, self._batch = gpu, decode, batch
         levels, self._blocks = _plan_levels(decode, rois)
-        coder, selection = decode.coder, decode.selection
+        coder = decode.coder or Coder()  # The kernels do not read it for finished boxes.
+        selection, logits = decode.selection, decode.scores == "logits"
         self._job = job = _Job(
             num_levels=len(levels),
             classes=decode.num_classes,
@@ -77,11 +88,15 @@ class Decoder:
             list_size=sum(level.list_capacity for level in levels),
             max_candidates=sum(level.keep for level in levels),
             max_boxes=selection.max_per_img,
+            geometry_columns=geometry_columns,
+            logits=logits,
+            best_class_only=selection.best_class_only,
             class_deltas=decode.class_deltas,
             rescale=rescale,
-            clip=coder.clip,
+            clip=_CLIPS.index(decode.clip),
+            use_nms=selection.use_nms,
             group=_GROUPS.index(selection.nms_group),
-            raw_floor=logit_floor(selection.score_thr) if decode.levels else selection.score_thr,
+            raw_floor=logit_floor(selection.score_thr) if logits else selection.score_thr,
             score_thr=selection.score_thr,
             iou_thr=selection.iou_thr,
             min_size=-math.inf if selection.min_size is None else selection.min_size,
@@ -110,8 +125,8 @@ class Decoder:
 
     @staticmethod
     def for_detections(gpu: Gpu, spec: ModelSpec) -> Decoder:
-        rois = spec.two_stage.proposals.selection.max_per_img if spec.two_stage else 0
-        return Decoder(gpu, spec.decode, spec.batch, rois=rois)
+        columns = spec.preprocess.geometry_columns
+        return Decoder(gpu, spec.decode, spec.batch, rois=spec.rows, geometry_columns=columns)
 
     @staticmethod
     def for_proposals(gpu: Gpu, spec: ModelSpec) -> Decoder:
@@ -119,6 +134,12 @@ class Decoder:
         return Decoder(gpu, spec.two_stage.proposals, spec.batch, rescale=False)
 
     def run(self, tensors: Sequence[Tensor], geometry: int, results: Results, stream: int) -> None:
+        """Enqueue all of decoding.
+
+        Args:
+            tensors: The batch's `decode.tensors`, on the GPU.
+            geometry: The address of the (B, `geometry_columns`) float32 geometry.
+        """
         self.select(tensors, stream)
         self.suppress(geometry, results, stream)
 
@@ -148,7 +169,7 @@ class Decoder:
 
 def _plan_levels(decode: Decode, rois: int) -> tuple[list[_Level], int]:
     """Return each level's share of the scores and the workspace, and the scan's block count."""
-    sizes = [n * decode.num_classes for n in [level.count for level in decode.levels] or [rois]]
+    sizes = [n * decode.num_classes for n in decode.level_rows or [rois]]
     if sum(sizes) >= 1 << 31:
         raise EdgedetError(
             f"This model has {sum(sizes):,} scores an image, and the GPU kernels take 2^31.\n"
@@ -157,7 +178,14 @@ def _plan_levels(decode: Decode, rois: int) -> tuple[list[_Level], int]:
     levels, first, blocks, slots, bases = [], 0, 0, 0, 0
     for index, size in enumerate(sizes):
         keep = min(decode.selection.nms_pre or size, size)
-        level = _Level(first, size, keep, blocks, slots, min(keep + _SPARE_SLOTS, size))
+        level = _Level(
+            first=first,
+            size=size,
+            keep=keep,
+            first_block=blocks,
+            list_offset=slots,
+            list_capacity=min(keep + _SPARE_SLOTS, size),
+        )
         if decode.levels:
             anchors = decode.levels[index]
             level.columns, (level.stride_y, level.stride_x) = anchors.grid[1], anchors.stride

@@ -13,10 +13,18 @@ from edgedet.cuda.arrays import read_gpu_image
 from edgedet.cuda.driver import Gpu, call, pack
 from edgedet.cuda.upload import Uploader
 from edgedet.resize import TAP, fill_taps
-from edgedet.spec import Preprocess
+from edgedet.spec import Preprocess, Size
 
 _THREADS = 128
-_FRAME = np.dtype([("pixels", np.uint64), ("strides", np.int64, 3), ("size", np.int32, 2)])
+_UPLOAD_ALL = 0.8  # If the taps read more than this share of a frame's rows, all are uploaded.
+_FRAME = np.dtype(
+    [
+        ("pixels", np.uint64),
+        ("strides", np.int64, 3),
+        ("size", np.int32, 2),
+        ("offset", np.int32, 2),
+    ]
+)
 
 
 class _Job(Structure):
@@ -39,14 +47,18 @@ class Letterbox:
 
     Attributes:
         images: The address of the (B, 3, *canvas) float32 result.
-        geometry: That of the (B, 4) float32 geometry.
+        geometry: That of the (B, `geometry_columns`) float32 geometry.
     """
 
     def __init__(self, gpu: Gpu, preprocess: Preprocess, batch: int) -> None:
         self._gpu, self._preprocess = gpu, preprocess
         height, width = preprocess.canvas
         layout: list[tuple[np.dtype, tuple[int, ...]]]
-        layout = [(np.dtype("f4"), (batch, 4)), (_FRAME, (batch,)), (TAP, (batch, height + width))]
+        layout = [
+            (np.dtype("f4"), (batch, preprocess.geometry_columns)),
+            (_FRAME, (batch,)),
+            (TAP, (batch, height + width)),
+        ]
         offsets, size = pack(np.dtype(part).itemsize for part in layout)
         self._header, self._header_copy = gpu.pinned(size), gpu.allocate(size)
         self._header[:] = 0
@@ -87,7 +99,7 @@ class Letterbox:
                 self._gpu.wait(stream, producer)
                 plan = _resizing(self._preprocess, *shape[:2])
                 taps = plan.taps
-            self._frames[slot] = (address, strides, plan.geometry[:2])
+            self._frames[slot] = (address, strides, plan.size, plan.offset)
             if self._written[slot] is not taps:
                 self._taps[slot] = self._written[slot] = taps
                 self._geometry[slot] = plan.geometry
@@ -101,6 +113,10 @@ class Letterbox:
 
 
 class _Resizing(NamedTuple):
+    """How frames of one size are resized and placed."""
+
+    size: Size
+    offset: tuple[int, int]
     geometry: tuple[float, ...]
     taps: np.ndarray
     rows: np.ndarray | None  # The source rows to upload, if the taps skip many. None is all.
@@ -114,10 +130,14 @@ def _resizing(preprocess: Preprocess, height: int, width: int) -> _Resizing:
     opencv, columns = preprocess.resample == "opencv", taps[preprocess.canvas[0] :]
     fill_taps(taps[:new_height], height, opencv, blend_edges=opencv)
     fill_taps(columns[:new_width], width, opencv, blend_edges=False)
-    geometry = preprocess.geometry(height, width)
+    placed = (
+        (new_height, new_width),
+        preprocess.offset(height, width),
+        preprocess.geometry(height, width),
+    )
     rows = np.unique(taps["cells"][:new_height])
-    if len(rows) > 0.8 * height:
-        return _Resizing(geometry, taps, None, taps)
+    if len(rows) > _UPLOAD_ALL * height:
+        return _Resizing(*placed, taps, rows=None, staged_taps=taps)
     staged = taps.copy()
     staged["cells"][:new_height] = np.searchsorted(rows, taps["cells"][:new_height])
-    return _Resizing(geometry, taps, rows, staged)
+    return _Resizing(*placed, taps, rows=rows, staged_taps=staged)

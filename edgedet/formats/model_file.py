@@ -88,7 +88,7 @@ def input_shapes(spec: ModelSpec) -> Shapes:
     """Return the inputs of the graph that `spec` describes."""
     shapes: Shapes = {"images": (spec.batch, 3, *spec.preprocess.canvas)}
     if spec.two_stage or spec.nms != "runtime":
-        shapes["geometry"] = (spec.batch, 4)
+        shapes["geometry"] = (spec.batch, spec.preprocess.geometry_columns)
     return shapes
 
 
@@ -98,13 +98,16 @@ def output_shapes(spec: ModelSpec) -> Shapes:
     if spec.nms != "runtime":
         rows = (spec.batch, decode.selection.max_per_img)
         return {"count": (spec.batch,), "boxes": (*rows, 4), "scores": rows, "labels": rows}
-    if spec.two_stage:
-        rows = (spec.batch, spec.two_stage.proposals.selection.max_per_img)
-    else:
-        rows = (spec.batch, sum(level.count for level in decode.levels))
-    deltas = 4 * decode.num_classes if decode.class_deltas else 4
-    shapes = [(*rows, decode.num_classes), (*rows, deltas), rows if decode.levels else (*rows, 4)]
-    return dict(zip(decode.tensors, shapes, strict=False))
+    rows, classes = (spec.batch, spec.rows), decode.num_classes
+    shapes = {
+        "logits": (*rows, classes),
+        "probs": (*rows, classes),
+        "deltas": (*rows, 4 * classes if decode.class_deltas else 4),
+        "corners": (*rows, 4),
+        "rois": (*rows, 4),
+        "centerness": rows,
+    }
+    return {name: shapes[name] for name in decode.tensors}
 
 
 def check_shapes(source: object, found: Mapping[str, Sequence[int]], wanted: Shapes) -> None:

@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from edgedet.boxes import grid_anchors
 from edgedet.graph.writer import GraphWriter
-from edgedet.spec import Coder, Decode
+from edgedet.spec import Clip, Coder, Decode
 
 _OUT = -1.0
 _LARGEST = float(np.finfo(np.float32).max)
@@ -26,67 +26,112 @@ def write_postprocess(
     """Return count, boxes, scores and labels, padded with zeros to `max_per_img`.
 
     Args:
-        rows: The number of anchors or RoIs in an image.
+        rows: The number of anchors, RoIs or queries in an image.
         outputs: The tensors that `decode.tensors` names.
+        geometry: A (B, 4 or 6) tensor of `Preprocess.geometry` rows.
     """
     rules, classes = decode.selection, decode.num_classes
-    values, deltas, *third = (op("Cast", name, to=TensorProto.FLOAT) for name in outputs)
-    sizes = [level.count * classes for level in decode.levels] or [rows * classes]
+    values, boxes, *third = (op("Cast", name, to=TensorProto.FLOAT) for name in outputs)
+    level_rows = decode.level_rows or (rows,)
+    if rules.best_class_only:
+        values, best_class = _best_class(op, values)
+    # From here a level's `size` values compete for its `quota` of places.
+    sizes = [count * (1 if rules.best_class_only else classes) for count in level_rows]
     quotas = [min(size, rules.nms_pre or size) for size in sizes]
     index, scores = _choose(op, op("Reshape", values, [batch, -1]), batch, sizes, quotas)
-    row = op("Div", index, classes)
-    labels = op("Sub", index, op("Mul", row, classes))
+    if rules.best_class_only:
+        row, labels = index, op("GatherElements", best_class, index, axis=1)
+    else:
+        row = op("Div", index, classes)
+        labels = op("Sub", index, op("Mul", row, classes))
 
-    if decode.levels:
+    if decode.scores == "logits":
         scores = _sigmoid(op, scores)
     valid = op("Greater", scores, float(rules.score_thr))
     if decode.centerness:
         scores = op("Mul", scores, _sigmoid(op, op("GatherElements", third[0], row, axis=1)))
         valid = op("And", valid, op("Greater", scores, _OUT))  # False for NaN.
 
-    if decode.levels:
-        anchors = op("Gather", grid_anchors(decode.levels), row)
-    else:
-        anchors = _pick(op, third[0], row, batch, rows)
     if decode.class_deltas:
-        deltas = _pick(op, deltas, index, batch, rows * classes)
+        boxes = _pick(op, boxes, op("Add", op("Mul", row, classes), labels), batch, rows * classes)
     else:
-        deltas = _pick(op, deltas, row, batch, rows)
-    boxes = _apply_deltas(op, decode.coder, anchors, deltas)
+        boxes = _pick(op, boxes, row, batch, rows)
+    if decode.coder is not None:
+        if decode.boxes == "roi_deltas":
+            anchors = _pick(op, third[0], row, batch, rows)
+        else:
+            anchors = op("Gather", grid_anchors(decode.levels), row)
+        boxes = _apply_deltas(op, decode.coder, anchors, boxes)
     valid = op("And", valid, _all(op, op("Equal", boxes, boxes)))  # Clipping may hide a NaN.
-    geometry = op("Reshape", geometry, [batch, 1, 4])
-    if decode.coder.clip:
-        boxes = op("Min", op("Max", boxes, 0.0), op("Gather", geometry, [1, 0, 1, 0], axis=2))
-    boxes = op("Div", boxes, op("Gather", geometry, [3, 2, 3, 2], axis=2))
+    boxes, reported = _to_source(op, decode.clip, boxes, op("Reshape", geometry, [batch, 1, -1]))
     valid = op("And", valid, _all(op, op("Less", op("Abs", boxes), _LARGEST)))
     if rules.min_size is not None:
         sides = op("Sub", op.slice(boxes, 2, 2, 4), op.slice(boxes, 2, 0, 2))
         valid = op("And", valid, _all(op, op("Greater", sides, float(rules.min_size))))
     scores = op("Where", valid, scores, _OUT)
 
-    if rules.nms_group == "class" and quotas == sizes:
+    if rules.use_nms:
+        if decode.boxes == "finished":
+            # A box that is inside out overlaps nothing, but NonMaxSuppression would turn it round.
+            low, high = op.slice(boxes, 2, 0, 2), op.slice(boxes, 2, 2, 4)
+            boxes = op("Concat", low, op("Max", low, high), axis=2)
+        scores = _suppress_groups(op, decode, boxes, scores, labels, batch, rows, quotas)
+    return _best(op, reported, scores, labels, batch, sum(quotas), rules.max_per_img)
+
+
+def _best_class(op: GraphWriter, values: str) -> tuple[str, str]:
+    """Return the highest of each row of (B, N, C) values, and its class. Both are (B, N)."""
+    values = op("Where", op("Equal", values, values), values, -_LARGEST)  # NaN has no rank.
+    return op("ReduceMax", values, [2], keepdims=0), op("ArgMax", values, axis=2, keepdims=0)
+
+
+def _to_source(op: GraphWriter, clip: Clip, boxes: str, geometry: str) -> tuple[str, str]:
+    """Return (B, K, 4) canvas boxes in source pixels: as NMS sees them, and as the result does."""
+    # Rows of four have no offset. Two more zeros give them one, and lie unread after a row of six.
+    geometry = op("Pad", geometry, [0, 0, 0, 0, 0, 2])
+    boxes = op("Sub", boxes, op("Gather", geometry, [5, 4, 5, 4], axis=2))
+    scales = op("Gather", geometry, [3, 2, 3, 2], axis=2)
+    if clip == "never":
+        unclipped = op("Div", boxes, scales)
+        return unclipped, unclipped
+    limits = op("Gather", geometry, [1, 0, 1, 0], axis=2)
+    clipped = op("Div", op("Min", op("Max", boxes, 0.0), limits), scales)
+    return clipped if clip == "before_nms" else op("Div", boxes, scales), clipped
+
+
+def _suppress_groups(
+    op: GraphWriter,
+    decode: Decode,
+    boxes: str,
+    scores: str,
+    labels: str,
+    batch: int,
+    rows: int,
+    quotas: list[int],
+) -> str:
+    """Return the (B, K) `scores`, with those that NMS removes within a group ruled out."""
+    rules, classes = decode.selection, decode.num_classes
+    if rules.nms_group == "class" and sum(quotas) == rows * classes:
         # Every pair is a candidate, so each class of each image is a list of its own.
         lists = op("Transpose", op("Reshape", boxes, [batch, rows, classes, 4]), perm=[0, 2, 1, 3])
         ranks = op("Transpose", op("Reshape", scores, [batch, rows, classes]), perm=[0, 2, 1])
         lists, ranks = op("Reshape", lists, [-1, rows, 4]), op("Reshape", ranks, [-1, rows])
         scores = _suppress(op, decode, lists, ranks, op("Unsqueeze", ranks, [1]))
         scores = op("Transpose", op("Reshape", scores, [batch, classes, rows]), perm=[0, 2, 1])
-        scores = op("Reshape", scores, [batch, -1])
-    else:
-        by_group = op("Unsqueeze", scores, [1])
-        if rules.nms_group != "all":
-            by_class = rules.nms_group == "class"
-            groups = np.arange(classes if by_class else len(quotas))
-            own = op("Unsqueeze", labels, [1]) if by_class else np.repeat(groups, quotas)
-            by_group = op("Where", op("Equal", own, groups[:, None]), by_group, _OUT)
-        scores = _suppress(op, decode, boxes, scores, by_group)
-    return _best(op, boxes, scores, labels, batch, sum(quotas), rules.max_per_img)
+        return op("Reshape", scores, [batch, -1])
+    by_group = op("Unsqueeze", scores, [1])
+    if rules.nms_group != "all":
+        by_class = rules.nms_group == "class"
+        groups = np.arange(classes if by_class else len(quotas))
+        own = op("Unsqueeze", labels, [1]) if by_class else np.repeat(groups, quotas)
+        by_group = op("Where", op("Equal", own, groups[:, None]), by_group, _OUT)
+    return _suppress(op, decode, boxes, scores, by_group)
 
 
 def _choose(
     op: GraphWriter, values: str, batch: int, sizes: list[int], quotas: list[int]
 ) -> tuple[str, str]:
-    """Return the ascending `anchor * classes + class` of each level's best, and their values."""
+    """Return the rising indices of each level's best among (B, n) `values`, and their values."""
     if quotas != sizes:
         values = op("Where", op("Equal", values, values), values, -_LARGEST)  # NaN has no rank.
     parts = []

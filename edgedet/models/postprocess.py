@@ -17,7 +17,12 @@ Boxes = tuple[Tensor, Tensor, Tensor]  # Boxes (N, 4), scores (N,) and labels (N
 
 @torch.no_grad()
 def postprocess(decode: Decode, outputs: Sequence[Tensor], geometry: Tensor) -> list[Boxes]:
-    """Return each image's detections, from `decode.tensors` and the (B, 4) geometry."""
+    """Return each image's detections, in source pixels.
+
+    Args:
+        outputs: The batch's `decode.tensors`, in any float type.
+        geometry: (B, 4 or 6) float32, each image's `Preprocess.geometry`.
+    """
     return [
         _one_image(decode, [output[index].float() for output in outputs], row)
         for index, row in enumerate(geometry)
@@ -26,34 +31,45 @@ def postprocess(decode: Decode, outputs: Sequence[Tensor], geometry: Tensor) -> 
 
 def _one_image(decode: Decode, outputs: list[Tensor], geometry: Tensor) -> Boxes:
     rules, classes = decode.selection, decode.num_classes
-    if decode.levels:
-        grid = anchor_grid(decode.levels, geometry.device)
-        scores, anchors, counts = outputs[0].sigmoid(), grid.boxes, grid.counts
-    else:
-        scores, anchors, counts = outputs[0], outputs[2], (len(outputs[0]),)
-
-    chosen, levels, start = [], [], 0
-    for level, flat in enumerate(scores.flatten().split([count * classes for count in counts])):
-        chosen.append(_best(flat, rules) + start)
-        levels.append(torch.full_like(chosen[-1], level))
-        start += len(flat)
-    index = torch.cat(chosen)
-    rows, labels, scores = index // classes, index % classes, scores.flatten()[index]
+    index, levels, scores = _candidates(decode, outputs[0])
+    rows, labels = index // classes, index % classes
     if decode.centerness:
         scores = scores * outputs[2][rows].sigmoid()
 
-    deltas = outputs[1].reshape(-1, 4)[index if decode.class_deltas else rows]
-    boxes = geometry_ops.decode(decode.coder, anchors[rows], deltas)
-    if decode.coder.clip:
-        boxes = geometry_ops.clip(boxes, geometry[:2])
-    boxes = boxes / geometry[[3, 2, 3, 2]]
+    boxes = outputs[1].reshape(-1, 4)[index if decode.class_deltas else rows]
+    if decode.coder is not None:
+        from_rois = decode.boxes == "roi_deltas"
+        anchors = outputs[2] if from_rois else anchor_grid(decode.levels, geometry.device).boxes
+        boxes = geometry_ops.decode(decode.coder, anchors[rows], boxes)
+    if len(geometry) > 4:
+        boxes = boxes - geometry[[5, 4, 5, 4]]
+    scales = geometry[[3, 2, 3, 2]]
+    clipped = geometry_ops.clip(boxes, geometry[:2]) / scales
+    boxes = clipped if decode.clip == "before_nms" else boxes / scales
 
     order = scores.argsort(descending=True, stable=True)
     if rules.min_size is not None:
         order = order[(geometry_ops.sides(boxes[order]) > rules.min_size).all(1)]
-    groups = {"class": labels, "level": torch.cat(levels), "all": labels * 0}[rules.nms_group]
-    keep = order[_suppress(boxes[order], groups[order], rules.iou_thr)[: rules.max_per_img]]
-    return boxes[keep], scores[keep], labels[keep]
+    if rules.use_nms:
+        groups = {"class": labels, "level": levels, "all": torch.zeros_like(labels)}
+        order = order[_suppress(boxes[order], groups[rules.nms_group][order], rules.iou_thr)]
+    keep = order[: rules.max_per_img]
+    return (boxes if decode.clip == "never" else clipped)[keep], scores[keep], labels[keep]
+
+
+def _candidates(decode: Decode, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rising `row * classes + class` of the pairs that pass, their levels and scores."""
+    scores = values.sigmoid() if decode.scores == "logits" else values
+    if decode.selection.best_class_only:
+        best = values.masked_fill(values.isnan(), -torch.inf).argmax(1, keepdim=True)
+        scores = torch.zeros_like(scores).scatter(1, best, scores.gather(1, best))
+    chosen, levels, start = [], [], 0
+    for level, level_scores in enumerate(scores.split(decode.level_rows or len(scores))):
+        chosen.append(_best(level_scores.flatten(), decode.selection) + start)
+        levels.append(torch.full_like(chosen[-1], level))
+        start += level_scores.numel()
+    index = torch.cat(chosen)
+    return index, torch.cat(levels), scores.flatten()[index]
 
 
 def _best(scores: Tensor, rules: Selection) -> Tensor:

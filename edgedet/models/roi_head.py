@@ -61,7 +61,7 @@ class BoxHead(nn.Module):
 
     def move(self, rois: Tensor, deltas: Tensor, labels: Tensor, sizes: Tensor) -> Tensor:
         moved = boxes.decode(self.coder, rois, self.deltas_of(deltas, labels))
-        return boxes.clip(moved, sizes[:, None]) if self.coder.clip else moved
+        return boxes.clip(moved, sizes[:, None]) if self.settings.bbox_coder.clip_border else moved
 
 
 class RoiHead(nn.Module):
@@ -82,6 +82,9 @@ class RoiHead(nn.Module):
         last = self.stages[-1]
         return Decode(
             num_classes=len(self.reported) if self.reported else last.settings.num_classes,
+            boxes="roi_deltas",
+            scores="probabilities",
+            clip=last.settings.bbox_coder.clip,
             coder=last.coder,
             selection=replace(self.config.test.to_spec(), nms_pre=None, min_size=None),
             class_deltas=not last.settings.reg_class_agnostic,

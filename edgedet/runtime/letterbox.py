@@ -27,12 +27,15 @@ def letterbox(
         raise ValueError(f"out must be contiguous float32 {shape}, not {out.dtype} {out.shape}")
 
     height, width = preprocess.resized(*image.shape[:2])
+    top, left = preprocess.offset(*image.shape[:2])
+    bottom, right = top + height, left + width
     if image.shape[:2] != (height, width):
         image = resize(image, height, width, preprocess.resample == "opencv")
-    for channel in range(3):
-        target = out[channel, :height, :width]
+    for channel, plane in enumerate(out):
+        target = plane[top:bottom, left:right]
         target[:] = image[..., 2 - channel if preprocess.rgb else channel]
         target -= np.float32(preprocess.mean[channel])
         target /= np.float32(preprocess.std[channel])
-        out[channel, :height, width:] = out[channel, height:] = preprocess.pad[channel]
+        plane[:top] = plane[bottom:] = preprocess.pad[channel]
+        plane[top:bottom, :left] = plane[top:bottom, right:] = preprocess.pad[channel]
     return out

@@ -23,6 +23,7 @@ class Candidates(NamedTuple):
     scores: np.ndarray
     labels: np.ndarray
     groups: np.ndarray
+    reported: np.ndarray  # `boxes` as the result gives them: clipped, if that comes after NMS.
 
 
 class Postprocessor:
@@ -31,7 +32,6 @@ class Postprocessor:
     def __init__(self, decode: Decode) -> None:
         self.decode = decode
         self._anchors = grid_anchors(decode.levels) if decode.levels else None
-        self._starts = np.cumsum([0] + [level.count for level in decode.levels])
 
     def __call__(
         self, outputs: Sequence[np.ndarray], geometry: Sequence[float] | np.ndarray
@@ -50,18 +50,24 @@ class Postprocessor:
     ) -> Candidates:
         """Threshold the scores, then decode only the pairs that passed."""
         decode, selection = self.decode, self.decode.selection
-        index, scores = self._choose(outputs[0].reshape(-1))
+        starts = np.cumsum([0, *(decode.level_rows or [len(outputs[0])])])
+        index, scores = self._choose(outputs[0], starts)
         rows, labels = np.divmod(index, decode.num_classes)
         if decode.centerness:
             scores = scores * _sigmoid(outputs[2].reshape(-1)[rows])
 
-        anchors = (outputs[2] if self._anchors is None else self._anchors)[rows]
-        deltas = outputs[1].reshape(-1, 4)[index if decode.class_deltas else rows]
-        boxes = apply_deltas(decode.coder, anchors.astype(np.float32), deltas.astype(np.float32))
-        height, width, scale_y, scale_x = geometry
-        if decode.coder.clip:
-            boxes = boxes.clip(0, np.array([width, height] * 2, np.float32))
-        boxes /= np.array([scale_x, scale_y] * 2, np.float32)
+        boxes = outputs[1].reshape(-1, 4)[index if decode.class_deltas else rows].astype(np.float32)
+        if decode.coder is not None:
+            anchors = (outputs[2] if self._anchors is None else self._anchors)[rows]
+            boxes = apply_deltas(decode.coder, anchors.astype(np.float32), boxes)
+        height, width, scale_y, scale_x, *offset = geometry
+        if offset:
+            top, left = offset
+            boxes -= np.array([left, top] * 2, np.float32)
+        scales = np.array([scale_x, scale_y] * 2, np.float32)
+        clipped = boxes.clip(0, np.array([width, height] * 2, np.float32)) / scales
+        boxes = clipped if decode.clip == "before_nms" else boxes / scales
+        reported = boxes if decode.clip == "never" else clipped
 
         valid = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
         if selection.min_size is not None:
@@ -70,57 +76,78 @@ class Postprocessor:
         order = order[np.argsort(-scores[order], kind="stable")]
         labels = labels[order].astype(np.int32)
         if selection.nms_group == "level":
-            groups = np.searchsorted(self._starts, rows[order], side="right")
+            groups = np.searchsorted(starts, rows[order], side="right")
         else:
             groups = labels if selection.nms_group == "class" else np.zeros_like(labels)
-        return Candidates(boxes[order], scores[order], labels, groups)
+        return Candidates(boxes[order], scores[order], labels, groups, reported[order])
 
     def suppress(self, found: Candidates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the boxes, scores and labels that NMS, if it runs, and `max_per_img` leave."""
         selection = self.decode.selection
-        kept = nms(found.boxes, found.groups, selection.iou_thr, selection.max_per_img)
-        return found.boxes[kept], found.scores[kept], found.labels[kept]
+        if selection.use_nms:
+            kept = nms(found.boxes, found.groups, selection.iou_thr, selection.max_per_img)
+        else:
+            kept = np.arange(min(len(found.scores), selection.max_per_img))
+        return found.reported[kept], found.scores[kept], found.labels[kept]
 
-    def _choose(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the ascending `anchor * classes + class` of the chosen pairs, and their scores."""
-        threshold, limit = self.decode.selection.score_thr, self.decode.selection.nms_pre
-        if not self.decode.levels:
-            index = np.flatnonzero(values > threshold)
-            return _best(index, values[index].astype(np.float32), limit)
+    def _choose(self, values: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rising `row * classes + class` of the chosen pairs, and their scores.
 
+        Args:
+            values: (N, C) logits or probabilities.
+            starts: The first row of each level, and then N.
+        """
+        selection, classes = self.decode.selection, self.decode.num_classes
+        values = values.reshape(-1, classes)
         chosen = []
-        for start, end in pairwise((self._starts * self.decode.num_classes).tolist()):
-            logits = values[start:end]
-            passed = _may_reach(logits, threshold)
-            if limit and (step := int(np.count_nonzero(passed)) // limit) >= _CROWDED:
-                # The level's best `limit` score no less than those of any sample. An odd step
-                # seldom divides the number of classes, so the sample covers them.
-                sample = _sigmoid(logits[:: math.isqrt(step) | 1])
-                sample = sample[sample > threshold]
-                if len(sample) > limit:
-                    passed = _may_reach(logits, float(np.partition(sample, -limit)[-limit]))
-            index = np.flatnonzero(passed)
-            scores = _sigmoid(logits[index])
-            above = scores > threshold
-            chosen.append(_best(index[above] + start, scores[above], limit))
+        for start, end in pairwise(starts.tolist()):
+            level = values[start:end]
+            index = self._shortlist(level)
+            scores = level.reshape(-1)[index].astype(np.float32)
+            if self.decode.scores == "logits":
+                scores = _sigmoid(scores)
+            above = scores > selection.score_thr
+            chosen.append(_best(index[above] + start * classes, scores[above], selection.nms_pre))
         indices, level_scores = zip(*chosen, strict=True)
         return np.concatenate(indices), np.concatenate(level_scores)
+
+    def _shortlist(self, level: np.ndarray) -> np.ndarray:
+        """Return flat, rising indices into (n, C) values: all that can be chosen, and few more."""
+        selection, values = self.decode.selection, level.reshape(-1)
+        threshold, limit = selection.score_thr, selection.nms_pre
+        are_logits = self.decode.scores == "logits"
+        passed = _may_exceed(values, logit_floor(threshold) if are_logits else threshold)
+        if selection.best_class_only:
+            rows = np.flatnonzero(passed.reshape(level.shape).any(axis=1))
+            ranked = np.fmax(level[rows].astype(np.float32), -np.inf)  # NaN ranks last.
+            return rows * level.shape[1] + ranked.argmax(axis=1)
+
+        crowding = int(np.count_nonzero(passed)) // limit if limit else 0
+        if limit and are_logits and crowding >= _CROWDED:
+            # The level's best `limit` score no less than those of any sample. An odd step
+            # seldom divides the number of classes, so the sample covers them.
+            sample = _sigmoid(values[:: math.isqrt(crowding) | 1])
+            sample = sample[sample > threshold]
+            if len(sample) > limit:
+                lowest = float(np.partition(sample, -limit)[-limit])
+                passed = _may_exceed(values, logit_floor(lowest))
+        return np.flatnonzero(passed)
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits.astype(np.float32)))
 
 
-def _may_reach(logits: np.ndarray, score: float) -> np.ndarray:
-    """Mark every logit whose float32 sigmoid is at least `score`, and a few just below."""
-    bound = logit_floor(score)
-    if logits.dtype != np.float16:
-        return logits > bound
+def _may_exceed(values: np.ndarray, bound: float) -> np.ndarray:
+    """Mark every value above `bound`, and in float16 perhaps a few just below."""
+    if values.dtype != np.float16:
+        return values > bound
     # NumPy compares float16 in software. As integers, positive values rise with their bits, and
     # negative ones fall with theirs and come after all the positive ones.
     half = np.nextafter(np.float16(bound), np.float16(-np.inf))
     if np.signbit(half):
-        return logits.view(np.uint16) < half.view(np.uint16)
-    return logits.view(np.int16) > half.view(np.int16)
+        return values.view(np.uint16) < half.view(np.uint16)
+    return values.view(np.int16) > half.view(np.int16)
 
 
 def _best(

@@ -75,7 +75,9 @@ def test_more_ties_than_a_list_holds(gpu):
         dense_decode(1, score_thr=0.0, nms_group="level", iou_thr=0.7, max_per_img=1000),
         dense_decode(3, nms_group="all", nms_pre=1, min_size=20.0),
         dense_decode(7, centerness=True, nms_pre=150),
-        dense_decode(coder=Coder(max_shift=8.0, limit_shrink=False, max_log_scale=0.3, clip=False)),
+        dense_decode(
+            coder=Coder(max_shift=8.0, limit_shrink=False, max_log_scale=0.3), clip="never"
+        ),
         dense_decode(coder=Coder(means=(0.1, -0.2, 0.3, 0.0), stds=(0.1, 0.2, 0.3, 0.4))),
         dense_decode(score_thr=0.9, iou_thr=0.0),
         dense_decode(score_thr=1.0),
@@ -131,7 +133,9 @@ def test_values_that_are_not_finite_give_no_box(gpu):
 
 def test_large_half_precision_boxes_suppress_each_other(gpu):
     level = Level(grid=(1, 3), stride=(1, 1), base_anchors=((0.0, 0.0, 600.0, 600.0),))
-    decode = Decode(num_classes=80, coder=Coder(clip=False), selection=Selection(), levels=(level,))
+    decode = Decode(
+        num_classes=80, coder=Coder(), clip="never", selection=Selection(), levels=(level,)
+    )
     logits, deltas = np.full((1, 3, 80), -9, np.float16), np.zeros((1, 3, 4), np.float16)
     logits[0, :2, 79], logits[0, 2, 0], deltas[0, 2, 2:] = (2, 1), 0, 60000
     geometry = np.array([[800, 800, 1, 1]], np.float32)

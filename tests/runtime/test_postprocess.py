@@ -65,7 +65,7 @@ CASES = {
     "proposals": (dense_decode(1, score_thr=0.0, nms_pre=200, nms_group="level"), 900, 64),
     "class-agnostic": (dense_decode(nms_group="all", iou_thr=0.3), 1000, 4096),
     "limited shift": (dense_decode(coder=YOLOF, min_size=30.0), 1000, 4096),
-    "not clipped": (dense_decode(coder=Coder(clip=False)), 1000, 4096),
+    "not clipped": (dense_decode(clip="never"), 1000, 4096),
     "box head": (box_decode(), 400, 16),
     "box head, none": (box_decode(), 0, 16),
     "box head, shared deltas": (box_decode(class_deltas=False, max_per_img=900), None, 16),
@@ -97,7 +97,7 @@ def test_half_outputs_give_what_their_float_values_give(score_thr):
 def test_near_equal_large_boxes_of_the_last_class_in_half_precision(decoder):
     anchors = ((0.0, 0.0, 600.0, 600.0), (1.0, 1.0, 601.0, 601.0))
     level = Level(grid=(1, 1), stride=(8, 8), base_anchors=anchors)
-    decode = replace(dense_decode(80, coder=Coder(clip=False), nms_pre=100), levels=(level,))
+    decode = replace(dense_decode(80, clip="never", nms_pre=100), levels=(level,))
     logits, deltas = np.full((2, 2, 80), -9, np.float16), np.zeros((2, 2, 4), np.float16)
     logits[:, :, 79] = 2, 3
     deltas[1, 1, 2:] = 60000  # A huge size delta, in the second image.

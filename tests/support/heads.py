@@ -20,7 +20,7 @@ GEOMETRY = np.array([[150, 224, 0.5, 0.7], [160, 131, 1.25, 1.25]], np.float32) 
 ROIS = 120
 
 
-def dense_decode(classes=5, *, coder=None, centerness=False, **selection):
+def dense_decode(classes=5, *, coder=None, centerness=False, clip="before_nms", **selection):
     levels = []
     for stride in (8, 16, 32):
         halves = [(2 * stride * wide, 2 * stride / wide) for wide in (0.75, 1, 1.5)]
@@ -33,12 +33,15 @@ def dense_decode(classes=5, *, coder=None, centerness=False, **selection):
         selection=Selection(**selection),
         levels=tuple(levels),
         centerness=centerness,
+        clip=clip,
     )
 
 
 def box_decode(classes=5, *, class_deltas=True, **selection):
     return Decode(
         num_classes=classes,
+        boxes="roi_deltas",
+        scores="probabilities",
         coder=Coder(stds=(0.1, 0.1, 0.2, 0.2)),
         selection=Selection(**{"nms_pre": None, "min_size": None, **selection}),
         class_deltas=class_deltas,

@@ -28,10 +28,11 @@ struct LevelState {
 };
 
 enum Group { BY_CLASS, BY_LEVEL, ALL_TOGETHER };
+enum Clip { BEFORE_NMS, AFTER_NMS, NEVER };
 
 struct DecodeJob {
-  Tensor scores, deltas, centerness, rois;  // The last two may be null. `rois` means a box head.
-  const float* geometry;                    // (B, 4)
+  Tensor scores, deltas, corners, centerness, rois;  // Null where the head has no such output.
+  const float* geometry;                             // (B, geometry_columns)
   const Level* levels;
   const float4* base_anchors;
   // The workspace.
@@ -48,7 +49,8 @@ struct DecodeJob {
   float* out_scores;
   int* labels;
   unsigned num_levels, classes, anchors, list_size, max_candidates, max_boxes;
-  int class_deltas, rescale, clip, group;
+  unsigned geometry_columns;
+  int logits, best_class_only, class_deltas, rescale, clip, use_nms, group;
   float raw_floor;  // A raw value at or below this cannot pass `score_thr`.
   float score_thr, iou_thr, min_size, min_log_scale, max_log_scale, max_shift;
   float means[4], stds[4];
@@ -61,11 +63,23 @@ __device__ inline u64 make_key(float score, unsigned pair) {
 __device__ inline float key_score(u64 key) { return __uint_as_float((unsigned)(key >> 32)); }
 __device__ inline unsigned key_pair(u64 key) { return ~(unsigned)key; }
 
-// Returns the key of a pair, or 0 if its score is NaN or not above the threshold.
+// Says whether no class of the pair's row has a higher value than `raw`, and no lower class the same.
+__device__ inline bool is_best_class(const DecodeJob& job, u64 image_start, unsigned pair, float raw) {
+  const unsigned label = pair % job.classes;
+  for (unsigned other = 0; other < job.classes; ++other) {
+    const float rival = job.scores[image_start + (pair - label) + other];
+    if (rival > raw || (rival == raw && other < label)) return false;
+  }
+  return true;
+}
+
+// Returns the key of a pair, or 0 if it is no candidate. A score that is NaN is above no threshold.
 __device__ inline u64 read_key(const DecodeJob& job, unsigned image, unsigned pair) {
-  const float raw = job.scores[(u64)image * job.anchors * job.classes + pair];
+  const u64 image_start = (u64)image * job.anchors * job.classes;
+  const float raw = job.scores[image_start + pair];
   if (!(raw > job.raw_floor)) return 0;
-  const float score = job.rois.data ? fminf(raw, 1.0f) : sigmoid(raw);
+  if (job.best_class_only && !is_best_class(job, image_start, pair, raw)) return 0;
+  const float score = job.logits ? sigmoid(raw) : fminf(raw, 1.0f);
   return score > job.score_thr ? make_key(score, pair) : 0;
 }
 

@@ -11,6 +11,7 @@ struct Frame {
   const unsigned char* pixels;
   long long row_stride, column_stride, channel_stride;  // In bytes, of either sign.
   int height, width;                                    // After resizing.
+  int top, left;                                        // The padding above and left.
 };
 
 struct LetterboxJob {
@@ -77,9 +78,10 @@ extern "C" __global__ void letterbox(const LetterboxJob job) {
   if (x >= job.width) return;
   const Frame frame = job.frames[image];
   float values[3] = {job.pad[0], job.pad[1], job.pad[2]};
-  if (y < frame.height && x < frame.width) {
+  const int image_y = y - frame.top, image_x = x - frame.left;
+  if (image_y >= 0 && image_y < frame.height && image_x >= 0 && image_x < frame.width) {
     const Tap* taps = job.taps + image * (job.height + job.width);
-    const Tap row = taps[y], column = taps[job.height + x];
+    const Tap row = taps[image_y], column = taps[job.height + image_x];
     const PixelPair top = load_pair(frame, row.first, column), bottom = load_pair(frame, row.second, column);
 #pragma unroll
     for (int channel = 0; channel < 3; ++channel) {

@@ -1,50 +1,72 @@
 // Greedy NMS with one block for each image. It takes the best BLOCK candidates that are left,
 // sorts and decodes them, and stops once `max_boxes` are kept. So the work follows the number of
-// boxes kept, and no matrix of overlaps is needed.
+// boxes kept, and no matrix of overlaps is needed. Without `use_nms`, no box loses to another.
 
-// Decodes a pair into source pixels. Returns false for a box that is too small or not finite.
-__device__ inline bool decode_box(const DecodeJob& job, unsigned image, unsigned pair, float4& box,
-                                  int& group) {
-  const unsigned label = pair % job.classes;
-  const u64 row = (u64)image * job.anchors + pair / job.classes;
-  unsigned level_index = 0;
-  while (level_index + 1 < job.num_levels && pair >= job.levels[level_index + 1].first) ++level_index;
-  group = job.group == BY_CLASS ? label : job.group == BY_LEVEL ? level_index : 0;
+__device__ inline float4 read_box(const Tensor& boxes, u64 row) {
+  return float4{boxes[row * 4], boxes[row * 4 + 1], boxes[row * 4 + 2], boxes[row * 4 + 3]};
+}
 
-  float4 anchor;
-  if (job.rois.data) {
-    anchor = float4{job.rois[row * 4], job.rois[row * 4 + 1], job.rois[row * 4 + 2], job.rois[row * 4 + 3]};
-  } else {
-    const Level level = job.levels[level_index];
-    const unsigned index = (pair - level.first) / job.classes, cell = index / level.bases;
-    const float4 base = job.base_anchors[level.first_base + index % level.bases];
-    const float x = cell % level.columns * level.stride_x, y = cell / level.columns * level.stride_y;
-    anchor = float4{base.x + x, base.y + y, base.z + x, base.w + y};
-  }
+// Tested before each clamp, because fminf and fmaxf hide a NaN.
+__device__ inline bool has_nan(float4 box) {
+  return box.x != box.x || box.y != box.y || box.z != box.z || box.w != box.w;
+}
 
-  const u64 first_delta = (job.class_deltas ? row * job.classes + label : row) * 4;
-  float delta[4];
-  bool valid = true;  // Tested before each clamp, because fminf and fmaxf hide a NaN.
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    delta[i] = job.deltas[first_delta + i] * job.stds[i] + job.means[i];
-    valid &= delta[i] == delta[i];
-  }
-  const float* geometry = job.geometry + image * 4;
-  const auto decode_axis = [&](float& low, float& high, float shift, float log_scale, int axis) {
+__device__ inline float4 grid_anchor(const DecodeJob& job, const Level& level, unsigned pair) {
+  const unsigned index = (pair - level.first) / job.classes, cell = index / level.bases;
+  const float4 base = job.base_anchors[level.first_base + index % level.bases];
+  const float x = cell % level.columns * level.stride_x, y = cell / level.columns * level.stride_y;
+  return float4{base.x + x, base.y + y, base.z + x, base.w + y};
+}
+
+// `box` comes in as the anchor, and goes out moved by `raw`: dx, dy, dw, dh. Returns false for NaN.
+__device__ inline bool apply_deltas(const DecodeJob& job, float4 raw, float4& box) {
+  const float4 delta{raw.x * job.stds[0] + job.means[0], raw.y * job.stds[1] + job.means[1],
+                     raw.z * job.stds[2] + job.means[2], raw.w * job.stds[3] + job.means[3]};
+  const auto move_axis = [&](float& low, float& high, float shift, float log_scale) {
     const float size = high - low;
     const float centre = (low + high) * 0.5f + clamp(size * shift, -job.max_shift, job.max_shift);
     const float half = size * expf(clamp(log_scale, job.min_log_scale, job.max_log_scale)) * 0.5f;
     low = centre - half, high = centre + half;
-    valid &= low == low && high == high;
-    if (job.clip) low = clamp(low, 0.0f, geometry[axis]), high = clamp(high, 0.0f, geometry[axis]);
-    if (job.rescale) low /= geometry[2 + axis], high /= geometry[2 + axis];
-    valid &= is_finite(low) && is_finite(high) && high - low > job.min_size;
   };
-  box = anchor;
-  decode_axis(box.x, box.z, delta[0], delta[2], 1);
-  decode_axis(box.y, box.w, delta[1], delta[3], 0);
-  return valid;
+  move_axis(box.x, box.z, delta.x, delta.z);
+  move_axis(box.y, box.w, delta.y, delta.w);
+  return !has_nan(delta);
+}
+
+// Takes a box from canvas pixels to source pixels. An image's geometry is its height and width on
+// the canvas, the y and x scales, and, if it has six columns, the padding above and left.
+__device__ inline float4 to_source(const DecodeJob& job, unsigned image, float4 box, bool clip) {
+  const float* geometry = job.geometry + image * job.geometry_columns;
+  const auto map = [&](float value, int axis) {
+    if (job.geometry_columns > 4) value -= geometry[4 + axis];
+    if (clip) value = clamp(value, 0.0f, geometry[axis]);
+    return job.rescale ? value / geometry[2 + axis] : value;
+  };
+  return float4{map(box.x, 1), map(box.y, 0), map(box.z, 1), map(box.w, 0)};
+}
+
+// Decodes a pair into source pixels: `box` as NMS sees it, and `reported` as the result gives it.
+// Returns false for a box that is too small or not finite.
+__device__ inline bool decode_box(const DecodeJob& job, unsigned image, unsigned pair, float4& box,
+                                  float4& reported, int& group) {
+  const unsigned label = pair % job.classes;
+  const u64 row = (u64)image * job.anchors + pair / job.classes;
+  unsigned level = 0;
+  while (level + 1 < job.num_levels && pair >= job.levels[level + 1].first) ++level;
+  group = job.group == BY_CLASS ? label : job.group == BY_LEVEL ? level : 0;
+
+  if (job.corners.data) {
+    box = read_box(job.corners, row);
+  } else {
+    box = job.rois.data ? read_box(job.rois, row) : grid_anchor(job, job.levels[level], pair);
+    const float4 deltas = read_box(job.deltas, job.class_deltas ? row * job.classes + label : row);
+    if (!apply_deltas(job, deltas, box)) return false;
+  }
+  if (has_nan(box)) return false;
+  reported = to_source(job, image, box, job.clip != NEVER);
+  box = job.clip == AFTER_NMS ? to_source(job, image, box, false) : reported;
+  const bool finite = is_finite(box.x) && is_finite(box.y) && is_finite(box.z) && is_finite(box.w);
+  return finite && box.z - box.x > job.min_size && box.w - box.y > job.min_size;
 }
 
 __device__ inline bool overlaps(float4 a, float4 b, float iou_thr) {
@@ -97,14 +119,14 @@ extern "C" __global__ void __launch_bounds__(BLOCK) suppress(const DecodeJob job
 
     // From here, each thread holds the candidate of its rank.
     const u64 key = keys[threadIdx.x];
-    float4 box{};
+    float4 box{}, reported{};
     int group = 0;
-    bool alive = key && decode_box(job, image, key_pair(key), box, group);
+    bool alive = key && decode_box(job, image, key_pair(key), box, reported, group);
     boxes[threadIdx.x] = box, groups[threadIdx.x] = group;
     const auto loses_to = [&](int other_group, const float4& other) {
-      return other_group == group && overlaps(other, box, job.iou_thr);
+      return job.use_nms && other_group == group && overlaps(other, box, job.iou_thr);
     };
-    for (unsigned i = 0; alive && i < kept; ++i)
+    for (unsigned i = 0; job.use_nms && alive && i < kept; ++i)
       alive = !loses_to(job.kept_groups[first_row + i], job.kept_boxes[first_row + i]);
     __syncthreads();
 
@@ -129,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) suppress(const DecodeJob job
       const unsigned rank = kept + __popc(mask & ((1u << lane) - 1));
       if (warp == turn && alive && rank < job.max_boxes) {
         job.kept_boxes[first_row + rank] = box, job.kept_groups[first_row + rank] = group;
-        write_row(job, first_row + rank, box, key_score(key), key_pair(key) % job.classes);
+        write_row(job, first_row + rank, reported, key_score(key), key_pair(key) % job.classes);
       }
       kept = min(kept + __popc(mask), job.max_boxes);
     }

@@ -81,7 +81,11 @@ class DenseHead(nn.Module):
         """Say how this head's outputs become boxes."""
         classes = self.settings.num_classes
         return Decode(
-            num_classes=classes, coder=self.coder, selection=test.to_spec(), levels=levels
+            num_classes=classes,
+            coder=self.coder,
+            clip=self.settings.bbox_coder.clip,
+            selection=test.to_spec(),
+            levels=levels,
         )
 
     def loss(

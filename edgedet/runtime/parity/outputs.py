@@ -351,5 +351,4 @@ def _scores(decode: Decode, outputs: Outputs) -> np.ndarray:
 def _unclipped(decode: Decode, score_thr: float, nms_pre: int | None) -> Postprocessor:
     """Return a decoder whose choice of candidates depends on the scores alone."""
     selection = replace(decode.selection, score_thr=score_thr, nms_pre=nms_pre, min_size=None)
-    coder = replace(decode.coder, clip=False)
-    return Postprocessor(replace(decode, selection=selection, coder=coder))
+    return Postprocessor(replace(decode, selection=selection, clip="never"))
