@@ -12,7 +12,7 @@ from edgedet.quantize.accuracy import Accuracy
 from edgedet.quantize.options import Method
 from edgedet.quantize.placement import Recipe
 from edgedet.records import digest, from_plain, require
-from edgedet.spec import Preprocess
+from edgedet.spec import Preprocess, upgrade_preprocess
 
 FORMAT_VERSION = 1
 _MARK = "edgedet_calibration"  # The key of the format's version.
@@ -67,6 +67,8 @@ def read_table(path: PathLike) -> Table:
             )
         stated = plain.pop("checksum", None)
         require(stated == digest(plain), "it has changed since its accuracy was measured")
+        if isinstance(plain.get("preprocess"), dict):
+            upgrade_preprocess(plain["preprocess"])
         return from_plain(Table, plain, "table")
     except (ValueError, RecursionError) as problem:
         raise EdgedetError(

@@ -16,6 +16,7 @@ def random_case(seed, resample):
         keep_ratio=seed % 5 > 0,
         rgb=seed % 4 > 0,
         resample=resample,
+        rounding=["half_up", "half_even", "down"][seed % 3],
         pad=(0.0, -1.0, 2.0),
     )
     shape = rng.choice([1, 2, 31, 64, 128, 333], 2)
