@@ -8,23 +8,64 @@ from typing import TYPE_CHECKING, Any
 
 from edgedet.errors import EdgedetError
 
-if TYPE_CHECKING:
-    from edgedet.detections import Detections
-    from edgedet.detector import Detector
-
-__version__ = "0.1.0"
-__all__ = ["Detections", "Detector", "EdgedetError", "__version__"]
+__version__ = "0.2.0"
+__all__ = [
+    "Detection",
+    "Detections",
+    "Detector",
+    "EdgedetError",
+    "VideoWriter",
+    "__version__",
+    "build_plan",
+    "draw_detections",
+    "evaluate",
+    "export_model",
+    "infer",
+    "open_source",
+    "read_image",
+    "train_model",
+    "write_image",
+]
 
 # Nothing leaves the machine unless the user asks. These libraries read their switch once, as they
 # load, and other libraries may load them before edgedet does.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-# Loaded on first use, so that `edgedet --help` does not wait for NumPy.
-_LAZY = {"Detections": "edgedet.detections", "Detector": "edgedet.detector"}
+# Each name's module is loaded on first use, so that `edgedet --help` does not wait for NumPy.
+_MODULES = {
+    "Detection": "edgedet.detections",
+    "Detections": "edgedet.detections",
+    "Detector": "edgedet.detector",
+    "VideoWriter": "edgedet.media.writer",
+    "build_plan": "edgedet.api",
+    "draw_detections": "edgedet.media.draw",
+    "evaluate": "edgedet.analysis.evaluate",
+    "export_model": "edgedet.api",
+    "infer": "edgedet.media.infer",
+    "open_source": "edgedet.media.sources",
+    "read_image": "edgedet.media.images",
+    "train_model": "edgedet.api",
+    "write_image": "edgedet.media.images",
+}
+
+if TYPE_CHECKING:
+    from edgedet.analysis.evaluate import evaluate
+    from edgedet.api import build_plan, export_model, train_model
+    from edgedet.detections import Detection, Detections
+    from edgedet.detector import Detector
+    from edgedet.media.draw import draw_detections
+    from edgedet.media.images import read_image, write_image
+    from edgedet.media.infer import infer
+    from edgedet.media.sources import open_source
+    from edgedet.media.writer import VideoWriter
+else:  # A type checker that saw `__getattr__` would accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'edgedet' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'edgedet' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -17,7 +18,7 @@ import numpy as np
 from edgedet.cuda.driver import using_gpu
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
-from edgedet.files import PathLike
+from edgedet.files import PathLike, require_file
 from edgedet.formats.model_file import model_kind, read_spec
 from edgedet.runtime.backend import Backend
 from edgedet.spec import ModelSpec
@@ -28,14 +29,21 @@ if TYPE_CHECKING:
 
 Device = str  # "auto", "cpu", "cuda" or "cuda:N".
 
+_MAX_THREADS = 1024
+# A back end keeps scores strictly above its threshold, and may round differently. So it is given a
+# slightly lower one, and `Detections.above` has the last word.
+_THRESHOLD_MARGIN = 1e-4
+_STREAM_ATTRIBUTES = ("handle", "cuda_stream", "ptr")  # Of PyCUDA, PyTorch and CuPy.
+
 
 class Detector:
     """Finds objects with a plan, ONNX or TorchScript file. Threads may share one, and take turns.
 
         with Detector("model.plan", score_thr=0.4) as detector:
-            found = detector(cv2.imread("street.jpg"))
+            found = detector("street.jpg")
 
     Args:
+        path: The model. Its kind is read from its content, not from its name.
         score_thr: Keep scores of at least this. By default, all that the model lets through.
         device: A plan needs a GPU and an ONNX file runs on the CPU. With "auto", TorchScript
             runs on a GPU if PyTorch has one. "cuda:1" names a GPU; "cuda" is that of the current
@@ -56,8 +64,10 @@ class Detector:
         if score_thr is not None and not (isinstance(score_thr, Real) and 0 <= score_thr <= 1):
             raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr!r}.")
         parse_device(device)
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
-            raise EdgedetError(f"The number of threads must be 1 to 1024, not {threads!r}.")
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
+            raise EdgedetError(
+                f"The number of threads must be 1 to {_MAX_THREADS}, not {threads!r}."
+            )
         self.path = Path(path)
         self.spec = read_spec(path)
         self.score_thr = None if score_thr is None else float(score_thr)
@@ -72,17 +82,27 @@ class Detector:
         return self.spec.classes
 
     def __call__(self, image: Any) -> Detections:
-        """Detect in one (H, W, 3) uint8 BGR image: a NumPy array or, on a GPU, a GPU array."""
+        """Detect in one image, and return its boxes in its own pixels, best score first.
+
+        Args:
+            image: An image file's path, or an (H, W, 3) uint8 BGR array: a NumPy array or, on a
+                GPU, a GPU array.
+
+        Raises:
+            EdgedetError: If it is anything else, or unreadable. The detector can still be used.
+        """
         return self.batch([image])[0]
 
     def batch(self, images: Iterable[Any]) -> list[Detections]:
-        """Detect in any number of images of any sizes, `spec.batch` at a time."""
+        """Detect in any number of images or image files of any sizes, `spec.batch` at a time."""
+        if isinstance(images, (str, os.PathLike)):
+            raise EdgedetError(
+                "Detector.batch takes a list of images. For a folder or video, use Detector.stream."
+            )
         results: list[Detections] = []
-        remaining = iter(images)
+        remaining = (_as_array(image, self.backend.on_gpu) for image in images)
         while chunk := list(islice(remaining, self.spec.batch)):
-            for image in chunk:
-                _check_image(image, self.backend.on_gpu)
-            with self._turn():
+            with self._exclusive_use():
                 results += self.backend.detect(chunk)
         if self.score_thr is None:
             return results
@@ -105,7 +125,7 @@ class Detector:
         """Return a (height, width, 3) uint8 array to fill, which a GPU reads with no extra copy."""
         if height < 1 or width < 1:
             raise EdgedetError(f"A frame cannot be {height} pixels high and {width} wide.")
-        with self._turn():
+        with self._exclusive_use():
             return self.backend.pinned_frame(height, width)
 
     def close(self) -> None:
@@ -124,7 +144,7 @@ class Detector:
         return f"<Detector {self.path}: {self.spec.family}, {self.backend.name}>"
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive_use(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise EdgedetError(f"The detector for {self.path} is closed. Open a new one.")
@@ -146,7 +166,7 @@ def parse_device(device: object) -> tuple[str, int | None]:
 
 def _with_threshold(spec: ModelSpec, score_thr: float | None) -> ModelSpec:
     """Let the back end drop low scores early. No box changes: they never suppress higher ones."""
-    floor = (score_thr or 0) - 1e-4  # Its test is strict, and may round differently.
+    floor = (score_thr or 0) - _THRESHOLD_MARGIN
     if floor <= spec.decode.selection.score_thr:
         return spec
     selection = replace(spec.decode.selection, score_thr=floor)
@@ -156,7 +176,8 @@ def _with_threshold(spec: ModelSpec, score_thr: float | None) -> ModelSpec:
 def _stream_handle(stream: Any) -> int | None:
     if stream is None:
         return None
-    for value in (stream, *(getattr(stream, n, None) for n in ("handle", "cuda_stream", "ptr"))):
+    candidates = [stream, *(getattr(stream, name, None) for name in _STREAM_ATTRIBUTES)]
+    for value in candidates:
         if isinstance(value, Integral) or type(value).__name__ in ("CUstream", "cudaStream_t"):
             return int(value)  # type: ignore[arg-type]
     raise EdgedetError(
@@ -206,7 +227,26 @@ def _open_backend(
     return TorchScriptBackend(path, spec, threads=threads)
 
 
-def _check_image(image: Any, on_gpu: bool) -> None:
+def _read_still(path: PathLike) -> np.ndarray:
+    """Read an image file, and refuse whatever holds more than one picture."""
+    from edgedet.media.images import count_pages, read_image  # Arrays need no Pillow.
+
+    advice = "For a video, folder, camera or stream, use Detector.stream."
+    if "://" in str(path):  # Not shown, as it may hold a password.
+        raise EdgedetError(f"An address is not an image file.\n{advice}")
+    try:
+        pages = count_pages(require_file(path, "image"))  # First, as it reads only the header.
+    except EdgedetError as error:
+        raise EdgedetError(f"{error}\n{advice}") from None
+    if pages > 1:
+        raise EdgedetError(f"{path} holds {pages} pictures. Use Detector.stream to get each.")
+    return read_image(path)
+
+
+def _as_array(image: Any, on_gpu: bool) -> Any:
+    """Return `image` as an (H, W, 3) uint8 array that the back end can read."""
+    if isinstance(image, (str, os.PathLike)):
+        return _read_still(os.fspath(image))
     if isinstance(image, np.ndarray):
         shape, dtype = image.shape, image.dtype
     elif (interface := getattr(image, "__cuda_array_interface__", None)) is not None:
@@ -219,10 +259,11 @@ def _check_image(image: Any, on_gpu: bool) -> None:
         raise EdgedetError("The image is None. cv2.imread returns that for a file it cannot read.")
     else:
         raise EdgedetError(
-            f"An image must be a (height, width, 3) uint8 BGR array, not a {type(image).__name__}."
-            "\nFor a file, use Detector.stream; for several arrays, Detector.batch."
+            "An image must be a path or a (height, width, 3) uint8 BGR array, not a "
+            f"{type(image).__name__}.\nFor several images, use Detector.batch."
         )
     if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
         raise EdgedetError(
             f"An image must be (height, width, 3) uint8 BGR, not {shape} {dtype}. Convert it first."
         )
+    return image

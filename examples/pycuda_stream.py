@@ -11,8 +11,7 @@ import numpy as np
 import pycuda.driver as cuda
 from pycuda import gpuarray
 
-from edgedet import Detections, Detector
-from edgedet.media.images import read_image
+from edgedet import Detections, Detector, read_image
 
 
 def detect(model: str, image: np.ndarray) -> Detections:

@@ -12,7 +12,7 @@ ROOT = Path(edgedet.__file__).parent
 # Each imports only from those before it. docs/architecture.md shows the same order.
 DEVICE_SIDE = ["formats", "graph", "cuda", "media", "runtime", "engine", "detector", "pipeline"]
 TRAINING_SIDE = ["config", "models", "data", "analysis", "quantize", "export", "train"]
-ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "demo", "cli", "__main__"]
+ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "api", "demo", "cli", "__main__"]
 # Its documented name puts it in `media`, but it is a user of the pipeline.
 PLACED = {"edgedet.media.infer": "pipeline"}
 TRAINING_PACKAGES = ["torch", "torchvision", "timm", "mmengine", "matplotlib", "onnxsim", "yaml"]

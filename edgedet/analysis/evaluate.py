@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import numpy as np
 
 from edgedet.analysis.metrics import Metrics, evaluate_detections
+from edgedet.config.load import is_config
 from edgedet.config.settings import Options
 from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
@@ -15,6 +15,7 @@ from edgedet.detections import Detections
 from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.formats.checkpoint_file import is_checkpoint
 from edgedet.spec import Size
 from edgedet.terminal import progress_bar
 
@@ -33,13 +34,22 @@ def evaluate(
     options: Options = (),
     device: Device = "auto",
 ) -> Metrics:
-    """Score an exported `model` through the real runtime, or a config and checkpoint in PyTorch.
+    """Score an exported model through the real runtime, or a checkpoint in PyTorch.
 
-    `size`, `frame_size`, `force_size` and `options` are for a checkpoint, as in `export_model`.
+        edgedet.evaluate("model.onnx", data="my-data").summary["AP50"]
+
+    Args:
+        model: A plan, ONNX or TorchScript file, or a checkpoint that edgedet trained. Or a preset
+            or MMDetection config, with its checkpoint in `ckpt` unless it has published weights.
+        data: The folder of a COCO, VOC or YOLO dataset.
+        split: "train", "val", "test" or "all".
+        size, frame_size, force_size, options: For a checkpoint only, as in `export_model`.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+
+    Returns:
+        COCO's metrics, from 0 to 1: `summary` has them by name, and `to_json()` by class too.
     """
-    from edgedet.config.load import is_config
-
-    if ckpt is None and not is_config(model):
+    if ckpt is None and not is_config(model) and not is_checkpoint(model):
         if size or frame_size or options:
             raise EdgedetError(
                 f"The size and settings of {model} are fixed. Give them to `edgedet export`."
@@ -48,6 +58,7 @@ def evaluate(
             proposals, holdout = detector.spec.family == "RPN", detector.spec.holdout
             return _score(detector.batch, data, split, detector.classes, proposals, holdout)
 
+    # Only a checkpoint needs PyTorch.
     from edgedet.models.checkpoint import load_model
     from edgedet.models.devices import pick_device
     from edgedet.models.input_size import choose_size
@@ -57,7 +68,10 @@ def evaluate(
     trained = loaded.checkpoint.trained_size
     chosen = choose_size(loaded.config, trained, size=size, frame_size=frame_size, force=force_size)
     preprocess = loaded.config.preprocess(chosen) if size or frame_size else None
-    detect = partial(map, partial(network.detect, classes=loaded.classes, preprocess=preprocess))
+
+    def detect(images: Iterable[np.ndarray]) -> list[Detections]:
+        return [network.detect(image, loaded.classes, preprocess) for image in images]
+
     proposals, holdout = loaded.config.proposals_only, loaded.checkpoint.holdout
     return _score(detect, data, split, loaded.classes, proposals, holdout)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 
-from edgedet.cli.options import add_cfg_options, add_device, add_size
+from edgedet.cli.options import add_cfg_options, add_device, add_model, add_size
 from edgedet.files import atomic_write, require_outputs
 from edgedet.output_kinds import COCO_RESULTS, METRICS, PLOT, Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "a checkpoint, plan, ONNX file or TorchScript file", "MODEL")
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a plan, ONNX or TorchScript file; or a preset or config")
-    add("ckpt", metavar="CKPT", nargs="?", help="the checkpoint, after a preset or config")
     add("--data", metavar="PATH", required=True, help="a COCO, VOC or YOLO dataset's folder")
     add("--split", default="val", choices=("train", "val", "test", "all"), help="default: val")
     add("--json", metavar="FILE", help="write the metrics")
@@ -33,14 +32,14 @@ def run(args: argparse.Namespace) -> None:
     from edgedet.terminal import console
 
     outputs = [(args.json, METRICS), (args.results, COCO_RESULTS), (args.plot, PLOT)]
-    require_outputs(outputs, [args.model, args.ckpt, args.data])
+    require_outputs(outputs, [args.first, args.second, args.data])
     if args.plot:
         from edgedet.analysis.figures import check_figure_name
 
         check_figure_name(args.plot)
     metrics = evaluate(
-        args.model,
-        args.ckpt,
+        args.first,
+        args.second,
         data=args.data,
         split=args.split,
         size=args.size,

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from edgedet.cli.options import add_cfg_options, add_size
-from edgedet.spec import ModelSpec
+from edgedet.cli.options import add_cfg_options, add_model, add_size, config_and_model
+
+if TYPE_CHECKING:
+    from edgedet.engine.builder import BuildResult
+    from edgedet.export.api import ExportResult
+
+_SAME_NAME_IN_PYTHON = ["precision", "size", "frame_size", "force_size", "batch", "nms", "check_on"]
+_SAME_NAME_IN_PYTHON += ["calib", "table", "calib_method", "calib_images", "max_drop"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cfg", metavar="CFG", help="a preset or an MMDetection config")
-    parser.add_argument("ckpt", metavar="CKPT", nargs="?", help="its checkpoint")
+    add_model(parser, "a checkpoint, or a preset that has published weights")
     text = "the file to write: NAME.onnx or NAME.torchscript"
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help=text)
     add_export_options(parser)
@@ -47,51 +52,26 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
 
 
 def export_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the options that the user gave, as arguments of `export_model`."""
-    from edgedet.quantize.options import Int8Options
-
-    int8 = _given(
-        calib=args.calib,
-        table=args.table,
-        method=args.calib_method,
-        images=args.calib_images,
-        max_drop=args.max_drop,
-    )
-    return _given(
-        precision=args.precision,
-        size=args.size,
-        frame_size=args.frame_size,
-        force_size=args.force_size or None,
-        check_on=args.check_on,
-        batch=args.batch,
-        nms=args.nms,
-        classes=None
-        if args.classes is None
-        else [name.strip() for name in args.classes.split(",")],
-        int8=Int8Options(**int8) if int8 else None,
-        options=args.cfg_options or None,
-    )
-
-
-def _given(**options: Any) -> dict[str, Any]:
+    """Return the options that the user gave, as keywords of `export_model` and `build_plan`."""
+    options = {name: getattr(args, name) for name in _SAME_NAME_IN_PYTHON}
+    options["options"] = args.cfg_options
+    if args.classes is not None:
+        options["classes"] = [name.strip() for name in args.classes.split(",")]
     return {name: value for name, value in options.items() if value is not None}
 
 
 def run(args: argparse.Namespace) -> None:
-    from edgedet.export.api import export_model
+    from edgedet.api import export_model
 
-    report(export_model(args.cfg, args.ckpt, args.output, **export_options(args)))
-
-
-def summarise(spec: ModelSpec) -> str:
-    height, width = spec.preprocess.size
-    return f"{spec.precision.upper()}, {height}x{width}, batch {spec.batch}"
+    config, model = config_and_model(args)
+    report(export_model(model, args.output, config=config, **export_options(args)))
 
 
-def report(result: Any) -> None:
-    """Print the result of an export or a build."""
+def report(result: ExportResult | BuildResult) -> None:
+    """Print what was checked, and what was written."""
     from edgedet.terminal import console
 
-    megabytes = result.path.stat().st_size / 1e6
-    last = f"Wrote {result.path} ({summarise(result.spec)}, {megabytes:.1f} MB)."
-    console.print(*result.notes, last, sep="\n")
+    spec, megabytes = result.spec, result.path.stat().st_size / 1e6
+    height, width = spec.preprocess.size
+    facts = f"{spec.precision.upper()}, {height}x{width}, batch {spec.batch}, {megabytes:.1f} MB"
+    console.print(*result.notes, f"Wrote {result.path} ({facts}).", sep="\n")

@@ -6,6 +6,22 @@ import argparse
 import re
 
 
+def add_model(parser: argparse.ArgumentParser, text: str, name: str = "CKPT") -> None:
+    """Add `[CFG] CKPT`. They are parsed as `first` and `second`, which is None with no CFG."""
+    parser.usage = f"%(prog)s [options] [CFG] {name}"
+    parser.epilog = (
+        "CFG is a preset or an MMDetection config. "
+        "Only a checkpoint that edgedet did not train needs one."
+    )
+    parser.add_argument("first", metavar=name, help=text)
+    parser.add_argument("second", nargs="?", help=argparse.SUPPRESS)
+
+
+def config_and_model(args: argparse.Namespace) -> tuple[str | None, str]:
+    """Return CFG, or None, and the checkpoint or model."""
+    return (None, args.first) if args.second is None else (args.first, args.second)
+
+
 def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cfg-options",

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import argparse
 import os
-from pathlib import Path
+import shlex
 
 from edgedet.cli.options import add_cfg_options, add_device
 
+# A model that only proposes regions is scored by its recall, and has no AP.
+_HEADLINE_METRICS = ("AP", "AP50", "AR@100", "recall50@100")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from edgedet.config.presets import PRESETS  # Here, as `cli` also loads on a device.
+
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter  # One preset on each line.
+    parser.epilog = "\n  ".join(["presets (start with retinanet-nano):", *PRESETS])
     add = parser.add_argument
-    add("cfg", metavar="CFG", help="a preset, such as retinanet-nano, or an MMDetection config")
+    add("cfg", metavar="CFG", help="a preset from the list below, or an MMDetection config")
     add("--data", metavar="PATH", required=True, help="a COCO, VOC or YOLO dataset's folder")
     add("--work-dir", metavar="DIR", help="for checkpoints, log and pictures (default runs/DATA)")
     add("--resume", action="store_true", help="continue the run in the work folder")
     add("--init", metavar="CKPT", help="fine-tune this checkpoint, which may have other classes")
     add("--qat", action="store_true", help="fine-tune --init for INT8, and learn its scales")
-    add("--epochs", metavar="N", type=int, help="the run's length")
+    add(
+        "--epochs",
+        metavar="N",
+        type=int,
+        help="passes over the data (default: the config's, or what suits the data)",
+    )
     add("--batch-size", metavar="N", type=int, help="images in a step, over all processes")
     add(
         "--seed",
@@ -30,28 +42,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from edgedet.config.settings import parse_options
+    from edgedet.api import train_model
     from edgedet.terminal import console
-    from edgedet.train.api import train
 
-    options = parse_options(args.cfg_options)
-    if args.epochs is not None:
-        options |= {"train_cfg.type": "EpochBasedTrainLoop", "train_cfg.max_epochs": args.epochs}
-    if args.batch_size is not None:
-        options |= {
-            "train_dataloader.batch_size": args.batch_size,
-            "train_dataloader.per_process": False,
-        }
-    result = train(
+    result = train_model(
         args.cfg,
         args.data,
-        args.work_dir or Path("runs", Path(args.data).resolve().stem),
+        args.work_dir,
+        epochs=args.epochs,
+        batch_size=args.batch_size,
         resume=args.resume,
         init=args.init,
         qat=args.qat,
-        options=options,
         seed=args.seed,
         device=args.device,
+        options=args.cfg_options,
     )
-    if os.environ.get("RANK", "0") == "0":
-        console.print(f"The best weights are in {result.best}.")
+    if os.environ.get("RANK", "0") != "0":  # Under torchrun, only the first process reports.
+        return
+    shown = [name for name in _HEADLINE_METRICS if name in result.metrics][:2]
+    scores = ", ".join(f"{name} {result.metrics[name]:.3f}" for name in shown)
+    precision = "--int8" if result.qat else "--fp16"
+    output = result.best.with_name("model.onnx")
+    command = shlex.join(["edgedet", "export", str(result.best), precision, "-o", str(output)])
+    console.print(f"The best weights are in {result.best}: {scores} on the validation images.")
+    console.print(f"Next: {command}")

@@ -47,6 +47,7 @@ class TrainResult:
     best: Path
     last: Path
     metrics: dict[str, float]  # Of `best`, on the validation split.
+    qat: bool = False  # Whether it learned INT8 scales.
 
 
 def train(
@@ -136,7 +137,7 @@ def train(
         run.train(load_batches(maker, shares, workers=workers, pin=pin))
         if processes.first:
             plot_training(folder.log, folder.curves)
-        return TrainResult(folder.best, folder.last, run.best)
+        return TrainResult(folder.best, folder.last, run.best, qat=identity["qat"])
 
 
 def _share_batch(
