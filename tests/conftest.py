@@ -1,4 +1,5 @@
 import os
+import pickle
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -84,3 +85,38 @@ def scenes(tmp_path_factory):
     from edgedet.data.scenes import write_dataset
 
     return write_dataset(tmp_path_factory.mktemp("scenes"), train=16, val=6, size=(96, 128))
+
+
+@pytest.fixture(scope="session")
+def learned(tmp_path_factory):
+    """A dataset and the `TrainResult` of a tiny retinanet-nano that finds some of its shapes.
+
+    It is trained once for all of xdist's workers, so tests must not change its files.
+    """
+    from filelock import FileLock
+    from support.training import SIZE, quick_train
+
+    from edgedet.data.scenes import write_dataset
+
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    stored = shared / "learned.pickle"
+    with FileLock(shared / "learned.lock"):
+        if not stored.exists():
+            data = write_dataset(tmp_path_factory.mktemp("data"), train=64, val=16, size=SIZE)
+            options = {"train_cfg.max_epochs": 12, "optim_wrapper.optimizer.lr": 0.006}
+            options |= {"model.neck.out_channels": 32, "model.bbox_head.feat_channels": 32}
+            result = quick_train(data, tmp_path_factory.mktemp("run"), options=options)
+            stored.write_bytes(pickle.dumps((data, result)))
+    return pickle.loads(stored.read_bytes())
+
+
+@pytest.fixture
+def brief_export_check(monkeypatch):
+    """Export checks its file on the first image alone, as each takes seconds with a large model."""
+    from edgedet.export import check
+
+    choose_images = check.choose_images
+    monkeypatch.setattr(check, "choose_images", lambda *arguments: choose_images(*arguments)[:1])
+    # This part compares the first image with the second, and the tiny models cover it.
+    monkeypatch.setattr("edgedet.runtime.parity.check.check_colour_order", lambda *arguments: None)

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from edgedet.data.scenes import Scene
 
 @pytest.mark.parametrize("plain_install", [False, True])
 def test_the_demo_finds_the_shapes(tmp_path, capsys, monkeypatch, plain_install):
+    monkeypatch.setattr(demo, "ProfileOptions", partial(demo.ProfileOptions, runs=10))
     if plain_install:
+        monkeypatch.setattr(demo, "_FPS", 10)  # The same scene, in a third of the frames.
         monkeypatch.setattr(demo, "find_spec", lambda name: None)
     assert main(["demo", "-o", str(tmp_path)]) == 0
     table = capsys.readouterr().out
@@ -30,7 +33,7 @@ def test_the_demo_finds_the_shapes(tmp_path, capsys, monkeypatch, plain_install)
         overlaps = pairwise_iou(boxes, np.array([box["box"] for box in line["detections"]]))
         same = np.equal.outer(labels, [box["label"] for box in line["detections"]])
         found.extend((overlaps * same).max(1) > 0.5)
-    assert len(found) == 120 * 6 and np.mean(found) > 0.93
+    assert len(found) == (40 if plain_install else 120) * 6 and np.mean(found) > 0.93
 
 
 def test_the_shipped_checkpoint_is_small():

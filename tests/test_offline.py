@@ -25,10 +25,12 @@ _WRITES = re.compile(r"O_WRONLY|O_RDWR|O_CREAT|^\d+ +(creat|mkdir|rename)")
 _NOT_FILES = ("/dev/", "/proc/")
 _COMMANDS = """
 import sys
+from functools import partial
 from edgedet import demo
 from edgedet.cli.main import main
 
 demo._FPS, demo._SECONDS = 4, 1
+demo.ProfileOptions = partial(demo.ProfileOptions, runs=10)
 for words in {}:
     assert main(words) == 0 or words == ["doctor"], words
 """

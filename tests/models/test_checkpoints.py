@@ -141,6 +141,7 @@ def test_a_cut_checkpoint(foreign, tmp_path, size, cause):
     "build", [detection.retinanet_resnet50_fpn, detection.retinanet_resnet50_fpn_v2]
 )
 @torch.no_grad()
+@pytest.mark.usefixtures("brief_export_check")
 def test_torchvision_retinanet_through_export(tmp_path, build):
     torch.manual_seed(0)
     theirs = build(weights=None, weights_backbone=None, num_classes=5, min_size=200, max_size=333)
@@ -154,8 +155,7 @@ def test_torchvision_retinanet_through_export(tmp_path, build):
     theirs.head.classification_head.cls_logits.bias.fill_(-3)
     image = probe_image(240, 315)
     tensor = torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1) / 255
-    theirs.backbone(theirs.eval().transform([tensor])[0].tensors)
-    theirs.backbone.train()(theirs.transform([tensor])[0].tensors)
+    theirs.eval().backbone.train()(theirs.transform([tensor])[0].tensors)  # Sets the statistics.
     result = {key: value.numpy() for key, value in theirs.eval()([tensor])[0].items()}
     exported = export_model(
         "retinanet-r50-coco",

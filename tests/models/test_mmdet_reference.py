@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,8 +24,9 @@ from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.torch_pooling import pool_rois
 
 ROOT = Path(weights.__file__).parent
+SMALLEST = "retinanet_r18_fpn_1x_coco"
 CASES = [
-    "retinanet_r18_fpn_1x_coco",
+    SMALLEST,
     "retinanet_r50_fpn_1x_coco",
     "atss_r50_fpn_1x_coco",
     "yolof_r50-c5_8xb8-1x_coco",
@@ -32,6 +34,20 @@ CASES = [
     "faster-rcnn_r50_fpn_1x_coco",
     "cascade-rcnn_r50_fpn_1x_coco",
 ]
+make_image = cache(weights.make_image)
+
+
+def remembering(network):
+    """Wrap a function of one tensor, so that it runs only once for each distinct input."""
+    results = {}
+
+    def run(images):
+        key = images.shape, images.numpy().tobytes()
+        if key not in results:
+            results[key] = network(images)
+        return results[key]
+
+    return run
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -44,8 +60,10 @@ def case(request, tmp_path_factory):
     loaded = load_model(config, checkpoint, options | facts["training"]["overrides"], training=True)
 
     def image(entry):
-        return weights.make_image(entry["seed"], entry["height"], entry["width"])
+        return make_image(entry["seed"], entry["height"], entry["width"])
 
+    # The two batches for the losses hold the same images, with different labels.
+    shared_forward = remembering(loaded.model.forward)
     arrays = np.load(folder / "expected.npz")
     yield SimpleNamespace(**locals())
     checkpoint.unlink()
@@ -73,10 +91,12 @@ def test_tensors_and_detections(case):
     model, image = case.loaded.model, case.image(case.facts["network"]["image"])
     images = torch.from_numpy(letterbox(image, model.config.preprocess(image.shape[:2])))[None]
     geometry = torch.tensor([[*image.shape[:2], 1.0, 1.0]])
-    outputs, maps = model(images)
+    stages = []
+    with model.backbone.register_forward_hook(lambda module, inputs, maps: stages.extend(maps)):
+        outputs, maps = model(images)
     decode, second = model.describe(model.levels(images, maps))
     tensors = {"input": images}
-    tensors |= {f"backbone.{i}": x for i, x in enumerate(model.backbone(images))}
+    tensors |= {f"backbone.{i}": x for i, x in enumerate(stages)}
     for i, x in enumerate(maps):
         names = ["rpn_cls", "rpn_reg"] if second else ["head_cls", "head_reg", "head_centerness"]
         tensors[f"neck.{i}"] = x
@@ -112,8 +132,9 @@ def test_pipeline(case):
 
 @torch.no_grad()
 @pytest.mark.parametrize("name", ["one_empty", "both_labelled"])
-def test_losses(case, name):
+def test_losses(case, name, monkeypatch):
     batch, model = case.facts["training"]["batches"][name], case.loaded.model
+    monkeypatch.setattr(model, "forward", case.shared_forward)
     examples = [
         Example(
             case.image(e),
@@ -145,42 +166,28 @@ def test_losses(case, name):
     assert losses == pytest.approx(expected, rel=1e-4, abs=1e-8)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "batch"), [(".onnx", 1), (".onnx", 3), (".torchscript", 1), (".torchscript", 3)]
-)
-def test_through_export_and_infer(case, tmp_path, suffix, batch):
-    if "retinanet" not in case.facts["config"] and (suffix, batch) != (".onnx", 1):
-        pytest.skip("the tiny models cover the other families' formats and batches")
-    model, lines = tmp_path / f"model{suffix}", tmp_path / "boxes.jsonl"
-    write_image(tmp_path / "image.png", case.image(case.facts["network"]["image"]))
-    words = [
-        "export",
-        case.config,
-        case.checkpoint,
-        "-o",
-        model,
-        "--size",
-        "320x448",
-        "--batch",
-        batch,
-    ]
-    words += [f"--cfg-options={key}={value}" for key, value in case.options.items()]
-    assert main(list(map(str, words))) == 0
-    assert (
-        main(
-            [
-                "infer",
-                str(model),
-                str(tmp_path / "image.png"),
-                "--json",
-                str(lines),
-                "--score-thr",
-                "0",
-            ]
-        )
-        == 0
-    )
+def assert_export_finds_the_same_boxes(case, model, batch=1):
+    image, lines = model.with_name("image.png"), model.with_name("boxes.jsonl")
+    write_image(image, case.image(case.facts["network"]["image"]))
+    export = ["export", case.config, case.checkpoint, "-o", model, "--size=320x448"]
+    export += [f"--cfg-options={key}={value}" for key, value in case.options.items()]
+    assert main([*map(str, export), f"--batch={batch}"]) == 0
+    assert main(["infer", str(model), str(image), f"--json={lines}", "--score-thr=0"]) == 0
     model.unlink()
     found = json.loads(lines.read_text())["detections"]
     columns = [[box[key] for box in found] for key in ("box", "score", "label")]
     assert_same_boxes(case, "network.detections", columns)
+
+
+@pytest.mark.usefixtures("brief_export_check")
+def test_through_export_and_infer(case, tmp_path):
+    assert_export_finds_the_same_boxes(case, tmp_path / "model.onnx")
+    if case.folder.name == SMALLEST:
+        assert_export_finds_the_same_boxes(case, tmp_path / "model.torchscript", batch=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("suffix", [".onnx", ".torchscript"])
+def test_every_format_and_batch_with_the_whole_check(case, tmp_path, suffix, batch):
+    assert_export_finds_the_same_boxes(case, tmp_path / f"model{suffix}", batch)

@@ -11,7 +11,6 @@ from support.training import SIZE, command, log_rows, quick_train
 
 from edgedet.analysis.evaluate import evaluate
 from edgedet.cli.main import main
-from edgedet.data.scenes import write_dataset
 from edgedet.errors import EdgedetError
 from edgedet.export.api import export_model
 from edgedet.models.checkpoint import load_model
@@ -38,14 +37,8 @@ def edited(scenes, folder, change):
     return folder
 
 
-def test_a_detector_learns_and_scores_the_same_when_exported(tmp_path):
-    data = write_dataset(tmp_path / "data", train=96, val=24, size=SIZE)
-    narrow = {"model.neck.out_channels": 32, "model.bbox_head.feat_channels": 32}
-    result = quick_train(
-        data,
-        tmp_path / "run",
-        options={"train_cfg.max_epochs": 12, "optim_wrapper.optimizer.lr": 0.006, **narrow},
-    )
+def test_a_detector_learns_and_scores_the_same_when_exported(learned, tmp_path):
+    data, result = learned
     assert result.metrics["AP50"] > 0.3
     assert {"curves.png", "predictions.jpg"} <= {file.name for file in result.best.parent.iterdir()}
     assert evaluate("retinanet-nano", result.best, data=data).summary == pytest.approx(
