@@ -215,6 +215,12 @@ def coordinate(value: object, what: str) -> float:
     return result
 
 
+def bounding_box(points: Sequence[float]) -> tuple[float, float, float, float]:
+    """Return (left, top, width, height) of a polygon given as x1, y1, x2, y2 and so on."""
+    xs, ys = points[::2], points[1::2]
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
 def stated_size(height: object, width: object) -> tuple[int, int] | None:
     """Return an annotation's (height, width), or None if it leaves them out or gives 0."""
     size = round(coordinate(height or 0, "height")), round(coordinate(width or 0, "width"))

@@ -11,7 +11,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from edgedet.data.annotations import Annotations, broken, coordinate, flag, number, stated_size
+from edgedet.data.annotations import (
+    Annotations,
+    bounding_box,
+    broken,
+    coordinate,
+    flag,
+    number,
+    stated_size,
+)
 from edgedet.data.classes import class_name
 from edgedet.data.folders import UNNAMED, Tree, path_parts, read_start
 from edgedet.data.layout import Part
@@ -263,8 +271,7 @@ def _box(entry: dict[str, Any]) -> list[float] | None:
         polygons = outline if all(isinstance(part, list) for part in outline) else [outline]
         points = [coordinate(value, "a polygon's point") for part in polygons for value in part]
         if len(points) >= 4 and len(points) % 2 == 0:
-            x, y = min(points[::2]), min(points[1::2])
-            return [x, y, max(points[::2]) - x, max(points[1::2]) - y]
+            return list(bounding_box(points))
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError(f"bbox must be [x, y, width, height], not {box!r:.60}")
     return [coordinate(value, "each value of bbox") for value in box]

@@ -13,6 +13,7 @@ from edgedet.errors import EdgedetError
 from edgedet.media.images import IMAGE_SUFFIXES
 
 MAX_FOLDERS = 100_000
+MAX_PATH_NAMES = 20  # The most names of a foreign path that are tried.
 UNNAMED = "all"  # The split of files whose names and folders do not say.
 
 _SPLIT = re.compile(
@@ -43,6 +44,29 @@ def _words(name: str) -> str:
 def path_parts(text: str) -> list[str]:
     """Split a path that may come from Windows."""
     return [part for part in re.split(r"[/\\]", text) if part not in ("", ".")]
+
+
+def path_candidates(text: str, bases: Sequence[Path], droppable: int | None = None) -> list[Path]:
+    """Return where a path that was written on another computer may lead, the likeliest first.
+
+    The path is tried as it is written, then without its leading names, as long as the rest still
+    names the same split.
+
+    Args:
+        bases: The folders that a relative path may start from.
+        droppable: The most names to drop from a relative path. By default, any number.
+    """
+    parts = path_parts(text)
+    starts_elsewhere = re.match(r"[/\\~]|[a-zA-Z]:|\.\.", text)
+    if droppable is None or starts_elsewhere:
+        droppable = len(parts)
+    tails = [parts[at:] for at in range(len(parts))[-MAX_PATH_NAMES:] if at <= droppable]
+    split = split_name(*parts[-3:])
+    tails = [tail for tail in tails if ".." not in tail and split_name(*tail[-3:]) == split]
+    options = [os.path.expanduser(text.replace("\\", "/")), *("/".join(tail) for tail in tails)]
+    if parts[:1] == [".."] and len(parts) > 1:  # Roboflow's ../train is in the dataset's folder.
+        options.insert(0, "/".join(parts[1:]))
+    return [Path(os.path.normpath(base / option)) for option in options for base in bases]
 
 
 def shared_start(paths: Iterable[Sequence[str]]) -> int:
@@ -130,6 +154,14 @@ class Tree:
             return None
         found = self.find(folder, path.name)
         return Path(found) if found else self.child(folder, path.name.lower())
+
+    def locate_first(self, paths: Iterable[Path]) -> Path | None:
+        """Return the first of `paths` that `locate` finds."""
+        return next(filter(None, map(self.locate, paths)), None)
+
+    def up_to_root(self, folder: Path) -> list[Path]:
+        """Return `folder` and the folders that hold it, as far as the root."""
+        return [place for place in (folder, *folder.parents) if place.is_relative_to(self.root)]
 
     def label_folders(self, folder: Path) -> list[Path]:
         """Return where the labels of the images in `folder` may be, the likeliest first."""

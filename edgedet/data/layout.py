@@ -25,16 +25,18 @@ class Part:
     read: Callable[[], Annotations]
     size: Callable[[], int]  # Roughly how many images it labels. Cheaper than `read`.
     split: str | None = None  # If the user states it, in a list or in data.yaml.
+    inferred: bool = False  # Whether `with_splits` took the split from the names of folders.
 
 
 def with_splits(tree: Tree, parts: Sequence[Part]) -> list[Part]:
     """Return `parts`, with the splits that are not stated taken from the names of their places."""
-    paths = {p.place.relative_to(tree.root).parts for p in parts if p.split is None}
     if len(parts) == 1 and parts[0].place.is_file():
         return [replace(parts[0], split=parts[0].split or tree.split_of(parts[0].place))]
-    splits = dict(_descend(list(paths), 0, tree.split_of(tree.root), settled=False))
+    paths = {p.place: p.place.relative_to(tree.root).parts for p in parts if p.split is None}
+    splits = dict(_descend(list(paths.values()), 0, tree.split_of(tree.root), settled=False))
     return [
-        replace(p, split=p.split or splits[p.place.relative_to(tree.root).parts]) for p in parts
+        part if part.split else replace(part, split=splits[paths[part.place]], inferred=True)
+        for part in parts
     ]
 
 

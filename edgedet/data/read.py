@@ -16,7 +16,7 @@ from edgedet.data.coco import find_coco
 from edgedet.data.copies import copies
 from edgedet.data.dataset import Dataset, Split
 from edgedet.data.folders import UNNAMED, Tree, split_name
-from edgedet.data.holdout import HOLDOUT, hold_out
+from edgedet.data.holdout import HOLDOUT, hold_out, require_rule_1_images
 from edgedet.data.layout import Part, with_splits
 from edgedet.data.leftovers import describe, few_files, leftover_notes, unused_files
 from edgedet.data.voc import find_voc
@@ -26,7 +26,7 @@ from edgedet.files import PathLike
 from edgedet.media.addresses import redact
 
 _FINDERS = {"COCO": find_coco, "VOC": find_voc, "YOLO": find_yolo}
-_SUFFIXES = {".json": "COCO", ".yaml": "YOLO", ".yml": "YOLO"}
+_SUFFIXES = {".json": "COCO", ".yaml": "YOLO", ".yml": "YOLO", ".data": "YOLO"}
 _TRAINING = ("train", "trainval", UNNAMED)
 
 
@@ -85,6 +85,8 @@ def load_split(
         if name not in ("train", "val", "test") and which != UNNAMED:
             raise EdgedetError(f"There is no split {which!r}. Choose train, val, test or all.")
         if "train" in data.parts and (name == "train" or (name == "val" and data.holds_out())):
+            if name == "val" and holdout == 1:
+                require_rule_1_images(data.tree, data.parts["train"])
             train, val = data.train_and_val(classes, seed, holdout)
             return train if name == "train" else val
         if name == UNNAMED or (name == "val" and name not in data.parts):

@@ -8,36 +8,48 @@ from functools import cache, partial
 from pathlib import Path
 
 from edgedet.data.annotations import Annotations
-from edgedet.data.folders import Tree, fold, is_image, read_start, split_name
+from edgedet.data.folders import (
+    Tree,
+    fold,
+    is_image,
+    path_candidates,
+    path_parts,
+    read_lines,
+    read_start,
+    shared_start,
+    split_name,
+)
 from edgedet.data.layout import Part, with_splits
-from edgedet.data.yolo_labels import read_labels
-from edgedet.data.yolo_paths import listed_images, stated_places
-from edgedet.data.yolo_settings import Descriptions, Settings, is_name_list
+from edgedet.data.yolo_labels import holds_keypoints, read_labels
+from edgedet.data.yolo_settings import SettingsFinder, YoloSettings, is_name_list
 from edgedet.errors import EdgedetError
 
 _LISTS = ("train.txt", "val.txt", "valid.txt", "validation.txt", "test.txt")
 
 
 def find_yolo(tree: Tree, file: Path | None) -> list[Part]:
-    """Return the splits that settings or lists state, and the labelled folders that add to them."""
-    reader = _Reader(tree, file)
+    """Return the splits that settings or lists state, and the labelled folders that add to them.
+
+    Args:
+        file: The `data.yaml` or `obj.data` that the user gave, or None to search the tree.
+    """
+    reader = _YoloReader(tree, file)
     labelled = [folder for folder in tree.folders() if reader.label_count(folder)]
     if not labelled and not file and not tree.files(tree.root, "data.yaml"):
         return []
     reader.labelled = set(labelled)
     inferred = [reader.part(folder, None) for folder in labelled]
     try:
-        described = reader.descriptions.with_splits()
-    except (
-        EdgedetError
-    ) as error:  # It stops nothing if the labels turn out to be in another format.
+        described = reader.settings.with_splits()
+    except EdgedetError as error:  # It stops nothing if the labels are in another format.
         return [Part(tree.root, partial(_raise, error), reader.size)]
     stated, homes = [], []
     for settings in described:
-        homes.append(settings.file.parent)
+        if not settings.darknet:  # Darknet's file often lies apart from the data, in cfg/.
+            homes.append(settings.file.parent)
         for split in settings.splits:
             try:
-                places = stated_places(tree, settings, split)
+                places = _stated_places(tree, settings, split)
                 stated += [reader.part(place, split, settings, places) for place in places]
             except EdgedetError as error:  # It stops only a command that needs this split.
                 stated.append(Part(settings.file, partial(_raise, error), reader.size, split))
@@ -53,9 +65,10 @@ def find_yolo(tree: Tree, file: Path | None) -> list[Part]:
         if any(map(part.place.is_relative_to, places)):
             continue
         # A folder adds a split that is not stated, or is another export, with its own names.
-        own = reader.descriptions.above(part.place)
-        other = homes and own and not any(map(part.place.is_relative_to, homes))
-        if other or (part.split if part.split in ("val", "test") else "train") not in splits:
+        outside = homes and not any(map(part.place.is_relative_to, homes))
+        own_names = reader.settings.above(part.place)
+        adds = part.split if part.split in ("val", "test") else "train"
+        if (outside and own_names) or adds not in splits:
             stated.append(part)
     return stated
 
@@ -74,17 +87,88 @@ def _lists(tree: Tree) -> list[Path]:
     return []
 
 
-class _Reader:
+def _stated_places(tree: Tree, settings: YoloSettings, split: str) -> list[Path]:
+    """Return the folders, lists or images of a split. One that is missing is an error."""
+    home = settings.file.parent
+    bases, droppable = [home], None
+    if settings.darknet:  # Its paths start from wherever Darknet was run.
+        bases += [home.parent, tree.root]
+    else:
+        # The dataset's former place may be dropped from a relative path only if all paths share it.
+        entries = [entry for paths in settings.splits.values() for entry in paths]
+        droppable = shared_start(map(path_parts, entries))
+    if settings.base:
+        base = tree.locate_first(path_candidates(settings.base, [home, home.parent]))
+        bases.insert(0, base or home)
+    located = {
+        entry: place
+        for paths in settings.splits.values()
+        for entry in paths
+        if (place := tree.locate_first(path_candidates(entry, bases, droppable)))
+    }
+    for entry in settings.splits[split]:
+        if entry not in located:
+            raise EdgedetError(
+                f"{settings.file} has {split}: {entry!r:.200}, which is missing. "
+                "Correct the path, or remove it."
+            )
+    _refuse_other_copy(tree, settings.file, list(located.values()))
+    return list(dict.fromkeys(located[entry] for entry in settings.splits[split]))
+
+
+def _listed_images(tree: Tree, file: Path, found: Annotations) -> list[str]:
+    """Return the images in a list, and count in `found` those that are missing."""
+    bases = [file.parent, tree.root]
+
+    @cache
+    def folders(text: str) -> list[Path]:
+        located = tree.locate_first(path_candidates(text, bases))
+        return [located] if located else bases
+
+    images = []
+    for line in read_lines(file):
+        folder, slash, name = line.strip('"').replace("\\", "/").rpartition("/")
+        places = folders(folder + slash) if slash else [*folders("."), *folders("images")]
+        if image := next(filter(None, (tree.find(place, name) for place in places)), None):
+            images.append(image)
+        else:
+            found.skipped["images that are missing"].append(line)
+    _refuse_other_copy(tree, file, [Path(path) for path in set(map(os.path.dirname, images))])
+    return images
+
+
+def _refuse_other_copy(tree: Tree, file: Path, places: list[Path]) -> None:
+    """Raise if all `places` lie elsewhere though `file` has their like beside it, as in a copy."""
+    twins = []
+    for place in places:
+        if place.is_relative_to(file.parent):
+            return
+        options = path_candidates(str(place), [file.parent])
+        twin = tree.locate_first(option for option in options if option != place)
+        if twin is None or twin.samefile(place):
+            return
+        twins.append(twin)
+    if twins:
+        raise EdgedetError(
+            f"{file} leads to {places[0]}, but {twins[0]} lies beside it.\n"
+            "Correct the paths in it, or move it out of the copy that you do not mean."
+        )
+
+
+class _YoloReader:
+    """Pairs the images of a tree with their label files, and reads them part by part."""
+
     def __init__(self, tree: Tree, file: Path | None) -> None:
-        self.tree, self.descriptions = tree, Descriptions(tree, file)
+        self.tree, self.settings = tree, SettingsFinder(tree, file)
         self.labelled: set[Path] = set()
         self.labels_of = cache(self._labels_of)
+        self._holds_keypoints = cache(self._find_keypoints)
 
     def part(
         self,
         place: Path,
         split: str | None,
-        settings: Settings | None = None,
+        settings: YoloSettings | None = None,
         together: Sequence[Path] = (),
     ) -> Part:
         """Return a folder, list or image as a part. `together` holds all places of its split."""
@@ -102,7 +186,7 @@ class _Reader:
     def _images(self, place: Path, below: bool, found: Annotations) -> list[str]:
         """Return a list's images, or those in a folder and, if it was stated, `below` it."""
         if not place.is_dir():
-            return [str(place)] if is_image(place.name) else listed_images(self.tree, place, found)
+            return [str(place)] if is_image(place.name) else _listed_images(self.tree, place, found)
         folders = self.tree.folders(place) if below else [place]
         return [path for folder in folders for path in self.tree.images(folder)]
 
@@ -116,7 +200,7 @@ class _Reader:
             return {}
         for place in reversed(tree.label_folders(Path(folder))):
             for name in filter(_is_label_file, tree.names(place)):
-                files[name[:-4]] = os.path.join(place, name)
+                files[os.path.splitext(name)[0]] = os.path.join(place, name)
         if not files:
             return {}
         files = {fold(stem): file for stem, file in files.items()} | files
@@ -127,12 +211,15 @@ class _Reader:
                 found[name] = file
         return found
 
+    def _find_keypoints(self, folder: str) -> bool:
+        return holds_keypoints(self.labels_of(folder).values())
+
     def _read(
-        self, place: Path, stated: Settings | None, together: Sequence[Path], below: bool
+        self, place: Path, stated: YoloSettings | None, together: Sequence[Path], below: bool
     ) -> Annotations:
         found = Annotations()
         images = self._images(place, below, found)
-        settings: dict[str, Settings] = {}  # By the folder of the labels.
+        settings: dict[str, YoloSettings] = {}  # By the folder of the labels.
         for image in dict.fromkeys(images):
             folder, name = os.path.split(image)
             index = found.add_image(image)
@@ -142,13 +229,21 @@ class _Reader:
             if file in found.files:
                 found.remarks["Images that share a label file with another"].append(image)
             found.files.add(file)
-            if (labels := os.path.dirname(file)) not in settings:
-                settings[labels] = self.descriptions.for_labels(Path(labels), stated, self.labelled)
+            labels = os.path.dirname(file)
+            if labels not in settings:
+                settings[labels] = self.settings.for_labels(Path(labels), stated, self.labelled)
                 for label, name in (settings[labels].names or {}).items():
                     found.categories.setdefault(name, label)
             if index is not None:
                 names, keypoints = settings[labels].names, settings[labels].keypoints
-                read_labels(file, index, names, found, keypoints=keypoints)
+                find_out = partial(self._holds_keypoints, folder)
+                read_labels(
+                    file,
+                    index,
+                    names,
+                    found,
+                    keypoints=find_out if keypoints is None else keypoints,
+                )
         if images and not settings and not any(self._size(other, below) for other in together):
             raise EdgedetError(
                 f"No image in {place} has a label file.\n"

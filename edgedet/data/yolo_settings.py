@@ -1,8 +1,9 @@
-"""What describes a YOLO dataset: `data.yaml`, or Darknet's list of names."""
+"""What describes a YOLO dataset: `data.yaml`, Darknet's `obj.data`, or a list of names."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
@@ -13,24 +14,39 @@ import yaml
 
 from edgedet.data.annotations import MAX_CLASSES
 from edgedet.data.classes import class_name
-from edgedet.data.folders import UNNAMED, Tree, read_text, split_name
+from edgedet.data.folders import (
+    UNNAMED,
+    Tree,
+    path_candidates,
+    read_lines,
+    read_start,
+    read_text,
+    split_name,
+)
 from edgedet.errors import EdgedetError
 
 _NAME_LISTS = ("classes.txt", ".names", "_darknet.labels", "labels.txt", "labelmap.txt")
 _YAML = (".yaml", ".yml")
+_DARKNET = (".data",)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
 @dataclass(frozen=True)
-class Settings:
+class YoloSettings:
+    """What one file says of a dataset."""
+
     file: Path
     names: dict[int, str] | None = None
     base: str = ""  # The `path` key.
     splits: dict[str, list[str]] = field(default_factory=dict)  # Folders or lists of images.
-    keypoints: bool = False
+    keypoints: bool | None = None  # Whether boxes are followed by keypoints, if the file says.
+
+    @property
+    def darknet(self) -> bool:
+        return self.file.suffix.lower() in _DARKNET
 
 
-class Descriptions:
+class SettingsFinder:
     """The settings in a tree. Each describes the labels below it."""
 
     def __init__(self, tree: Tree, given: Path | None) -> None:
@@ -40,25 +56,39 @@ class Descriptions:
         inner = tree.split_of(tree.root) != UNNAMED or tree.root.name.lower() == "images"
         self._outer = tree.root.parents[:2] if inner else ()
 
-    def _find_nearest(self, suffixes: tuple[str, ...]) -> list[Settings]:
+    def _find_nearest(self, suffixes: tuple[str, ...]) -> list[YoloSettings]:
         """Return the given file, or else those with `suffixes` that are nearest to the root."""
-        if self.given:
+        if self.given and self.given.suffix.lower() in _DARKNET:
+            if suffixes == _DARKNET:
+                return [_read_darknet(self.tree, self.given)]
+            if suffixes == _YAML:
+                return []
+        elif self.given:
             return [_read_yaml(self.given)]
         for _, level in groupby(self.tree.folders(), key=lambda folder: len(folder.parts)):
             if found := list(filter(None, (self._in(folder, suffixes) for folder in level))):
                 return found
         return []
 
-    def with_splits(self) -> list[Settings]:
-        return [settings for settings in self._nearest(_YAML) if settings.splits]
+    def with_splits(self) -> list[YoloSettings]:
+        """Return the nearest settings that state splits: YAML files, or else Darknet's."""
+        for suffixes in (_YAML, _DARKNET):
+            if found := [settings for settings in self._nearest(suffixes) if settings.splits]:
+                return found
+        return []
 
-    def above(self, folder: Path) -> list[Settings]:
-        """Return the settings in `folder` and in those that hold it, the outermost first."""
-        inside = [f for f in (folder, *folder.parents) if f.is_relative_to(self.tree.root)]
-        found = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in reversed(inside))
+    def _describing(self, folders: Iterable[Path]) -> list[YoloSettings]:
+        """Return the YAML file, or else the list of names, of each folder that has one."""
+        found = (self._in(folder, _YAML) or self._in(folder, _NAME_LISTS) for folder in folders)
         return list(filter(None, found))
 
-    def for_labels(self, folder: Path, stated: Settings | None, labelled: set[Path]) -> Settings:
+    def above(self, folder: Path) -> list[YoloSettings]:
+        """Return the settings in `folder` and in those that hold it, the outermost first."""
+        return self._describing(reversed(self.tree.up_to_root(folder)))
+
+    def for_labels(
+        self, folder: Path, stated: YoloSettings | None, labelled: set[Path]
+    ) -> YoloSettings:
         """Return what names the classes of the labels in `folder`.
 
         Args:
@@ -66,7 +96,9 @@ class Descriptions:
             labelled: All folders of labelled images in the tree.
         """
         above = self.above(folder)
-        if main := stated or next((s for s in above if s.file.suffix.lower() in _YAML), None):
+        outermost_yaml = next((s for s in above if s.file.suffix.lower() in _YAML), None)
+        main = stated if stated and stated.names else outermost_yaml
+        if main:
             # An export keeps its own numbers when it is put into a larger dataset.
             own = above[-1] if above else main
             numbers = {name: label for label, name in (main.names or {}).items()}
@@ -79,10 +111,10 @@ class Descriptions:
             return main
         if above:
             return above[-1]
-        outer = (self._in(f, _YAML) or self._in(f, _NAME_LISTS) for f in self._outer)
-        others = self._nearest(_YAML) or self._nearest(_NAME_LISTS) or list(filter(None, outer))[:1]
+        others = self._nearest(_YAML) or self._nearest(_NAME_LISTS)
+        others = others or self._describing(self._outer)[:1]
         if not others:
-            return Settings(folder)
+            return YoloSettings(folder)
         # Names from elsewhere serve if they are the only ones, and not those of another export.
         home = others[0].file.parent
         foreign = home not in self._outer and not labelled.isdisjoint(self.tree.folders(home))
@@ -95,33 +127,73 @@ class Descriptions:
             )
         return others[0]
 
-    def _read_folder(self, folder: Path, suffixes: tuple[str, ...]) -> Settings | None:
+    def _read_folder(self, folder: Path, suffixes: tuple[str, ...]) -> YoloSettings | None:
         files = self.tree.files(folder, *suffixes)
         if suffixes == _NAME_LISTS:
             lists = [path for path in files if is_name_list(path.name)]
             if not lists:
                 return None
-            return Settings(lists[0], _names(read_text(lists[0]).rstrip().split("\n"), lists[0]))
+            return YoloSettings(lists[0], _read_name_list(lists[0]))
+        if suffixes == _DARKNET:
+            path = _only_one(list(filter(_is_darknet, files)), usual="obj")
+            return _read_darknet(self.tree, path) if path else None
         if self.given and folder == self.given.parent:
-            return self._nearest(_YAML)[0]
-        files = list(filter(_is_settings, files))
-        files = [path for path in files if path.stem.lower() == "data"] or files
-        if len(files) > 1:
-            raise EdgedetError(f"Both {files[0]} and {files[1]} describe a dataset. Give one.")
-        return _read_yaml(files[0]) if files else None
+            return next(iter(self._nearest(_YAML)), None)
+        path = _only_one(list(filter(_is_settings, files)), usual="data")
+        return _read_yaml(path) if path else None
+
+
+def _only_one(files: list[Path], usual: str) -> Path | None:
+    """Return the one file that describes a folder. One with the `usual` stem outranks others."""
+    files = [path for path in files if path.stem.lower() == usual] or files
+    if len(files) > 1:
+        raise EdgedetError(f"Both {files[0]} and {files[1]} describe a dataset. Give one.")
+    return files[0] if files else None
 
 
 def is_name_list(name: str) -> bool:
     return name.lower() in _NAME_LISTS or name.lower().endswith(".names")
 
 
+def _read_name_list(path: Path) -> dict[int, str]:
+    return _names(read_text(path).rstrip().split("\n"), path)
+
+
+def _is_darknet(path: Path) -> bool:
+    return bool(re.search(rb"(?im)^[^\w#;]*(train|valid)[ \t]*=", read_start(path, 4096)))
+
+
+def _read_darknet(tree: Tree, path: Path) -> YoloSettings:
+    """Read `key = value` lines. Where the list of names is missing, the nearest other serves."""
+    options = {}
+    for line in read_lines(path):
+        key, _, value = re.sub(r"\s[#;].*", "", line).partition("=")
+        options[key.strip().lower()] = value.strip().strip("\"'")
+    keys = ("train", "val", "valid", "test")
+    splits = {split_name(key): [options[key]] for key in keys if options.get(key)}
+    names = None
+    if options.get("names"):
+        bases = [path.parent, path.parent.parent, tree.root]
+        if file := tree.locate_first(path_candidates(options["names"], bases)):
+            names = _read_name_list(file)
+            count = options.get("classes")
+            if count and count != str(len(names)):
+                raise EdgedetError(
+                    f"{path} has classes = {count:.20}, but {file} has {len(names)} names. "
+                    "Make them agree."
+                )
+    return YoloSettings(path, names, splits=splits)
+
+
 def _is_settings(path: Path) -> bool:
-    if path.stem.lower() in ("data", "dataset") or not path.is_file():
-        return path.is_file()
+    if not path.is_file():
+        return False
+    if path.stem.lower() in ("data", "dataset"):
+        return True
     return bool(re.search(rb"(?m)^(\xef\xbb\xbf)?names *:", path.read_bytes()))
 
 
-def _read_yaml(path: Path) -> Settings:
+def _read_yaml(path: Path) -> YoloSettings:
     try:  # The base loader leaves scalars as text, so that `no` and `010` can name classes.
         data = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as problem:
@@ -141,7 +213,12 @@ def _read_yaml(path: Path) -> Settings:
         for key in ("train", "validation", "valid", "val", "test")
         if _paths(data, key, path)
     }
-    return Settings(path, names, "".join(_paths(data, "path", path)), splits, "kpt_shape" in data)
+    keypoints = None
+    if "kpt_shape" in data or data.get("task") == "pose":
+        keypoints = True
+    elif data.get("task") in ("segment", "obb"):
+        keypoints = False
+    return YoloSettings(path, names, "".join(_paths(data, "path", path)), splits, keypoints)
 
 
 def _paths(data: dict[str, Any], key: str, path: Path) -> list[str]:

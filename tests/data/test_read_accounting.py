@@ -396,3 +396,67 @@ def test_class_names_match_loosely_unless_that_joins_two():
     assert find_classes(["Cat", "hot_dog", "emu"], ["hot dog", "cat"]) == {"Cat": 1, "hot_dog": 0}
     assert find_classes(["K", "k"], ["k"]) == {"k": 0}
     assert find_classes(["Ab"], ["AB", "ab"]) == {}
+
+
+def random_lines(kind, rng):
+    """Return a label line of that kind, and its box in pixels of a 100x40 image."""
+    centre, size = rng.uniform(0.2, 0.8, 2), rng.uniform(0.05, 0.4, 2)
+    if kind == "keypoints":
+        points = centre + size * rng.uniform(-0.5, 0.5, (4, 2))
+        values, corners = [centre, size, *points], [centre - size / 2, centre + size / 2]
+    else:
+        count = {"rotated": 4, "hexagons": 6}.get(kind) or rng.integers(3, 12)
+        angles = rng.uniform(0, 7) + np.linspace(0, 2 * np.pi, count, endpoint=False)
+        values = centre + size / 2 * np.column_stack([np.cos(angles), np.sin(angles)])
+        corners = [values.min(0), values.max(0)]
+    return "0 " + " ".join(map(str, np.ravel(values))), np.ravel(corners) * [100, 40, 100, 40]
+
+
+@pytest.mark.parametrize("kind", ["keypoints", "polygons", "hexagons", "rotated"])
+def test_keypoints_with_no_visibility_are_told_from_polygons(tmp_path, kind):
+    write_images(tmp_path, [0])
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        lines, boxes = zip(*(random_lines(kind, rng) for _ in range(30)), strict=True)
+        write(tmp_path / "im0.txt", "\n".join(lines))
+        np.testing.assert_allclose(load_split(tmp_path, "all").boxes, boxes, atol=1e-3)
+
+
+def test_a_line_that_reads_both_ways_needs_its_task(tmp_path):
+    write_images(tmp_path, [0])
+    write(tmp_path / "im0.txt", "0 .5 .5 .4 .5 .6 .7")
+    with pytest.raises(EdgedetError, match=r"im0\.txt, line 1 could be a polygon"):
+        load_split(tmp_path, "all")
+    for task, box in (("pose", [30, 10, 70, 30]), ("segment", [40, 20, 60, 28])):
+        write(tmp_path / "data.yaml", f"names: [cat]\ntask: {task}")
+        np.testing.assert_allclose(load_split(tmp_path, "all").boxes, [box], atol=1e-3)
+
+
+@pytest.mark.parametrize("home", ["data", "cfg"])
+@pytest.mark.parametrize("start", ["data/", "C:\\darknet\\data\\", "build/x64/data/"])
+def test_darknet_data_file_states_the_lists(tmp_path, home, start):
+    write_yolo(tmp_path / "data/obj", tmp_path / "data/obj", range(16))
+    write(tmp_path / "data/pets.names", LIST_NAMES)
+    for name, indices in (("day", TRAIN), ("test", VAL)):
+        write(tmp_path / f"data/{name}.txt", "".join(f"data/obj/im{i}.jpg\n" for i in indices))
+    text = (
+        f"\ufeffclasses= 3\r\ntrain  = {start}day.txt\r\n#valid = old.txt\r\n"
+        f"valid={start}test.txt # night\r\nnames = {start}pets.names\r\nbackup = backup/"
+    )
+    file = write(tmp_path / home / "obj.data", text)
+    assert "Not used" in check(tmp_path)
+    check(file)
+    for old, new, message in (("day", "gone", "gone.txt.*missing"), ("= 3", "= 2", "3 names")):
+        write(file, text.replace(old, new))
+        with pytest.raises(EdgedetError, match=message):
+            load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_first_rule_refuses_images_that_its_reader_passed_over(tmp_path, kind):
+    WRITERS[kind](tmp_path / "train_station", TRAIN)
+    WRITERS[kind](tmp_path / "highway", VAL)
+    with pytest.raises(EdgedetError, match=r"read .*train_station.* but not .*highway"):
+        load_split(tmp_path, holdout=1)
+    assert "these same 8" in load_split(tmp_path / "train_station", holdout=1).notes[-1]
+    assert "format 1" not in load_split(tmp_path).notes[-1]
