@@ -8,15 +8,22 @@ from pathlib import Path
 
 from edgedet.files import atomic_write, cache_dir
 
+_DIGEST_BYTES = 32  # An entry is the SHA-256 of its data, then the data.
+
 
 def read_cache(folder: str, key: object) -> bytes:
-    """Return what was stored under `key`, or no bytes if it is missing or damaged."""
+    """Return what was stored under `key`, or no bytes if it is missing or damaged.
+
+    Args:
+        folder: The name of a folder in the user's cache, such as "kernels".
+        key: All that the data depends on. Its `repr` must be the same in every process.
+    """
     try:
         stored = _entry(folder, key).read_bytes()
     except OSError:
         return b""
     # The driver takes a cubin with no length, and would read past the end of a cut one.
-    digest, data = stored[:32], stored[32:]
+    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return data if sha256(data).digest() == digest else b""
 
 

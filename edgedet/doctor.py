@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from typing import Literal
 
 from edgedet import __version__
-from edgedet.cuda import driver as cuda
 from edgedet.cuda import nvrtc
+from edgedet.cuda.driver import Gpu, gpu_available, gpu_problem
 from edgedet.cuda.jetson import INSTALL_JETPACK, Jetson, read_jetson
 from edgedet.cuda.versions import (
     bindings_major,
@@ -45,11 +45,19 @@ _TRAINING = (
     "faster_coco_eval",
     "matplotlib",
 )
-_OPENCV_WHEELS = [f"opencv{c}-python{h}" for c in ("", "-contrib") for h in ("", "-headless")]
+_OPENCV_WHEELS = (
+    "opencv-python",
+    "opencv-python-headless",
+    "opencv-contrib-python",
+    "opencv-contrib-python-headless",
+)
+_OLDEST_JETSON_LINUX = (36, 4)  # That of JetPack 6.1.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report, and the step that mends it if there is one."""
+
     name: str
     status: Status
     detail: str
@@ -67,6 +75,7 @@ def diagnose() -> list[Finding]:
 
 
 def format_findings(findings: list[Finding]) -> str:
+    """Return the table that `edgedet doctor` prints, with each fix under its finding."""
     lines = []
     for finding in findings:
         lines.append(f"{finding.status:<9}{finding.name:<15}{finding.detail}")
@@ -98,11 +107,12 @@ def _required() -> Iterator[Finding]:
 
 def check_jetson(jetson: Jetson) -> Iterator[Finding]:
     """Look for the usual mistakes: pip's wheels in front of JetPack's, and a slow power mode."""
-    if jetson.linux < (36, 4):
+    if jetson.linux < _OLDEST_JETSON_LINUX:
         yield Finding("Jetson", "problem", str(jetson), "Flash JetPack 6.1 or later.")
     else:
         yield Finding("Jetson", "ok", str(jetson))
-    if not (version := installed_version("numpy") or "1.").startswith("1."):
+    version = installed_version("numpy")
+    if version and not version.startswith("1."):
         detail = f"JetPack's OpenCV and PyTorch are built for NumPy 1.x, not {version}."
         yield Finding("NumPy", "problem", detail, "Run: pip install 'numpy<2'")
     for wheel in filter(installed_version, _OPENCV_WHEELS):
@@ -138,13 +148,13 @@ def _output(*command: str) -> str:
 
 def _gpu(jetson: Jetson | None) -> Iterator[Finding]:
     driver = driver_version()
-    if problem := cuda.gpu_problem():
+    if problem := gpu_problem():
         status: Status = "problem" if driver or jetson else "missing"
         yield Finding("GPU", status, f"None can be used: {problem}.", _gpu_fix(driver, jetson))
         return
     assert driver
     try:
-        gpu = cuda.Gpu()
+        gpu = Gpu()
         device = f"{gpu.device}, {gpu.device.multiprocessors} multiprocessors"
         bindings = installed_version("cuda-bindings")
         versions = f"driver for CUDA {driver[0]}.{driver[1]}, bindings {bindings}"
@@ -181,7 +191,7 @@ def _gpu_fix(driver: tuple[int, int] | None, jetson: Jetson | None) -> str:
 def _tensorrt() -> Iterator[Finding]:
     packages = trt.installed_packages()
     if not packages:
-        advice = trt.install_advice(trt.CLASSIC if cuda.gpu_available() else trt.RTX)
+        advice = trt.install_advice(trt.CLASSIC if gpu_available() else trt.RTX)
         yield Finding("TensorRT", "missing", "Plans can be neither built nor run.", advice)
     for package in packages:
         try:
@@ -214,7 +224,7 @@ def _training() -> Iterator[Finding]:
             yield Finding("Training", "ok", f"PyTorch {torch.__version__} on the GPU")
         except EdgedetError as error:
             yield _failed("Training", "problem", error)
-    elif cuda.gpu_available():
+    elif gpu_available():
         detail = f"PyTorch {torch.__version__} cannot use the GPU, so it trains on the CPU."
         yield Finding("Training", "missing", detail, "Install a build for this driver's CUDA.")
     else:

@@ -15,7 +15,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 
@@ -60,6 +59,13 @@ def require_output(output: PathLike, inputs: Iterable[PathLike | None], kind: Ki
 
     It must be a file name in a place that can be written, and none of `inputs` under any name.
     A file that is already there must be empty, or an earlier result of the same kind.
+
+    Args:
+        inputs: The files that the command reads. None is one that was not given.
+        kind: One of those in `output_kinds`.
+
+    Raises:
+        EdgedetError: Says which condition fails.
     """
     require_outputs([(output, kind)], inputs)
     return Path(output)
@@ -72,7 +78,7 @@ def require_outputs(
 
     A path of None is an output that was not asked for, or an input that was not given.
     """
-    read = {_identity(path) for path in inputs if path is not None} - {None}
+    input_ids = {_identity(path) for path in inputs if path is not None} - {None}
     named: set[str] = set()
     for output, kind in outputs:
         if output is None:
@@ -80,7 +86,7 @@ def require_outputs(
         file = local_path(output)
         if file.is_dir() or os.fspath(output).endswith(("/", os.sep)):
             raise EdgedetError(f"The output {file} is a folder. Give a file name.")
-        if _identity(file) in read:
+        if _identity(file) in input_ids:
             raise EdgedetError(f"The output {file} is also an input. Choose another name.")
         if is_stream(file):
             continue
@@ -202,6 +208,8 @@ def publish(
     and `new` is `complete`, or if the two are the same. Otherwise it becomes NAME.previous.EXT.
 
     Args:
+        kind: What `new` is, or None for one of edgedet's own scratch files.
+        complete: False if the run that wrote `new` was cut short.
         earlier: For a run of many files, which does not know yet whether it will be complete.
             A file that `new` would replace is renamed too, and its new name is added to this
             list, for the run to delete when it is.
@@ -225,8 +233,12 @@ def _replaceable(file: Path, kind: Kind) -> bool:
 def unused_name(path: Path, tag: str) -> Path:
     """Return NAME.TAG.EXT, or the first of NAME.TAG-2.EXT and so on that does not exist."""
     stem = os.fsdecode(os.fsencode(path.stem)[:220])  # A name may have 255 bytes.
-    names = (f"{stem}.{tag}{f'-{n}' if n > 1 else ''}{path.suffix}" for n in count(1))
-    return next(file for file in map(path.with_name, names) if not os.path.lexists(file))
+    candidate = path.with_name(f"{stem}.{tag}{path.suffix}")
+    number = 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{stem}.{tag}-{number}{path.suffix}")
+    return candidate
 
 
 @contextmanager

@@ -17,7 +17,7 @@ _CPUS = Path("/sys/devices/system/cpu")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # On ARM Linux, the releases from the first up to the second write past the end of their table of
 # cores if one is off (onnxruntime#24092). That aborts the process while they are being imported.
-_FIRST_ABORTING, _FIRST_MENDED = (1, 19), (1, 27)
+_FIRST_ABORTING, _FIRST_FIXED = (1, 19), (1, 27)
 
 
 @cache
@@ -28,7 +28,7 @@ def load_onnxruntime() -> ModuleType:
         EdgedetError: Importing the installed release would abort this process.
     """
     if "onnxruntime" not in sys.modules and platform.machine() == "aarch64" and _cores_are_off():
-        _require_mended_release()
+        _require_fixed_release()
     import onnxruntime
 
     # The switch that `import edgedet` sets comes too late if the program loaded the library first.
@@ -62,19 +62,20 @@ def default_threads() -> int:
     quota, _, period = _read(_CPU_QUOTA).partition(" ")
     if not quota.isdigit():  # No control group, or a quota of "max".
         return len(cores)
-    return min(len(cores), max(round(int(quota) / int(period)), 1))
+    cores_in_quota = max(round(int(quota) / int(period)), 1)
+    return min(len(cores), cores_in_quota)
 
 
 def _cores_are_off() -> bool:
     return _read(_CPUS / "online") != _read(_CPUS / "present")
 
 
-def _require_mended_release() -> None:
+def _require_fixed_release() -> None:
     # Several packages provide this module, so only its own file tells which one would load.
     module = find_spec("onnxruntime")
     source = _read(Path(module.origin)) if module and module.origin else ""
     version = re.search(r'__version__ = "(\d+)\.(\d+)', source)
-    if version and _FIRST_ABORTING <= (int(version[1]), int(version[2])) < _FIRST_MENDED:
+    if version and _FIRST_ABORTING <= (int(version[1]), int(version[2])) < _FIRST_FIXED:
         wanted = "onnxruntime>=1.27" if sys.version_info >= (3, 11) else "onnxruntime==1.18.1"
         raise EdgedetError(
             f"ONNX Runtime {version[1]}.{version[2]} crashes while some CPU cores are off, "

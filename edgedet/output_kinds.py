@@ -84,8 +84,10 @@ def _add_comment(file: Path, text: bytes) -> None:
     tail, suffix = _tail(file), file.suffix.lower()
     if tail[-8:-4] == b"IEND":  # PNG: a text chunk before the closing one.
         chunk = b"tEXtComment\0" + text
-        length, checksum = struct.pack(">I", len(chunk) - 4), struct.pack(">I", zlib.crc32(chunk))
-        _replace_end(file, 12, length + chunk + checksum + tail[-12:])
+        length = struct.pack(">I", len(chunk) - len(b"tEXt"))
+        checksum = struct.pack(">I", zlib.crc32(chunk))
+        closing_chunk = tail[-12:]
+        _replace_end(file, len(closing_chunk), length + chunk + checksum + closing_chunk)
     elif tail[-22:-18] == b"PK\x05\x06":  # Zip: the last field is the length of its comment.
         _replace_end(file, 2, struct.pack("<H", len(text)) + text)
     elif suffix in _BOXED:
@@ -99,6 +101,7 @@ def _add_comment(file: Path, text: bytes) -> None:
 
 
 def _replace_end(file: Path, count: int, ending: bytes) -> None:
+    """Write `ending` over the last `count` bytes of `file`, and on past them."""
     with file.open("rb+") as opened:
         opened.seek(-count, os.SEEK_END)
         opened.write(ending)
@@ -119,6 +122,7 @@ COCO_RESULTS = Kind(
     "a list of COCO results", _is_coco_results, lambda file: _replace_end(file, 0, _JSON_MARK)
 )
 PROFILE = starting("a profile report", rb'\{\s*"format": \d+,\s*"profiles"')
+BENCHMARK = starting("a benchmark report", rb'\{\s*"format": \d+,\s*"machine"')
 PLOT = marked("a plot")
 
 DETECTIONS = Kind(

@@ -7,15 +7,23 @@ import hashlib
 import json
 import math
 import types
+from dataclasses import MISSING
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+
+_LARGEST_FLOAT = 1e30  # Well inside float32, which the networks and kernels compute in.
 
 
 def from_plain(kind: type[T], value: object, where: str) -> T:
     """Return `value` as a `kind`, checking every field against its annotation.
 
     A field with a default may be absent, so adding one keeps stored files readable.
+
+    Args:
+        kind: A dataclass, or any type that its fields may have.
+        value: Dictionaries, lists, text and numbers, as JSON gives them.
+        where: What messages call `value`, such as "model".
 
     Raises:
         ValueError: Names the first field that does not fit, by its dotted path from `where`.
@@ -46,7 +54,7 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
     if origin is Literal and value in arguments:
         return value
     if kind is float:
-        if type(value) in (int, float) and abs(value) < 1e30 and math.isfinite(value):
+        if type(value) in (int, float) and abs(value) < _LARGEST_FLOAT and math.isfinite(value):
             return float(value)
     elif type(value) is kind:
         return value
@@ -76,7 +84,8 @@ def _record(kind: type, value: dict[str, Any], where: str) -> Any:
         if name not in hints:
             raise ValueError(f"{where}.{name} is not a supported setting")
     for field in dataclasses.fields(kind):
-        if field.name not in value and field.default is field.default_factory:  # Both MISSING.
+        required = field.default is MISSING and field.default_factory is MISSING
+        if required and field.name not in value:
             raise ValueError(f"{where}.{field.name} is missing")
     try:
         return kind(**known)
@@ -85,6 +94,7 @@ def _record(kind: type, value: dict[str, Any], where: str) -> Any:
 
 
 def digest(plain: object) -> str:
+    """Return a SHA-256 of plain data, in hex, that does not depend on the order of keys."""
     return hashlib.sha256(json.dumps(plain, sort_keys=True, default=str).encode()).hexdigest()
 
 

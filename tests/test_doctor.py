@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from edgedet import doctor
 from edgedet.cli.main import main
-from edgedet.cuda import driver as cuda
+from edgedet.cuda import driver
 from edgedet.cuda.jetson import Jetson, read_jetson
 from edgedet.engine import trt
 from edgedet.errors import EdgedetError
@@ -20,7 +20,7 @@ def test_reports_this_machine(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "_TRAINING", ("not_installed",))
     status = main(["doctor", "--json"])
     found = {each["name"]: each for each in json.loads(capsys.readouterr().out)}
-    assert (found["GPU"]["status"] == "ok") == cuda.gpu_available()
+    assert (found["GPU"]["status"] == "ok") == driver.gpu_available()
     assert found["NumPy"]["status"] == "ok" and "'.[train]'" in found["Training"]["fix"]
     assert all(each["fix"] for each in found.values() if each["status"] != "ok")
     assert status == any(each["status"] == "problem" for each in found.values())
@@ -37,10 +37,11 @@ def test_a_broken_package_is_a_problem_with_a_command(capsys, monkeypatch, tmp_p
 
 
 def test_bindings_newer_than_the_driver_are_named(monkeypatch):
-    monkeypatch.setattr(cuda, "driver_version", lambda: (12, 6))
-    monkeypatch.setattr(cuda, "bindings_major", lambda: 13)
+    monkeypatch.setattr(driver, "driver_version", lambda: (12, 6))
+    monkeypatch.setattr(driver, "bindings_major", lambda: 13)
     assert (
-        cuda.gpu_problem.__wrapped__() == "cuda-bindings is for CUDA 13 and the driver for CUDA 12"
+        driver.gpu_problem.__wrapped__()
+        == "cuda-bindings is for CUDA 13 and the driver for CUDA 12"
     )
 
 

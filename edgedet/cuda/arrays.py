@@ -10,6 +10,8 @@ from edgedet.errors import EdgedetError
 
 
 class GpuImage(NamedTuple):
+    """A caller's image in GPU memory. The strides are in bytes."""
+
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
@@ -41,13 +43,16 @@ class GpuMemoryError(CudaError):
 
 @cache
 def driver() -> Any:
-    from cuda.bindings import driver as module
-
-    return module
+    """Return the driver's bindings. They are optional, and slow to import."""
+    return import_module("cuda.bindings.driver")
 
 
 def call(name: str, *arguments: Any) -> Any:
-    """Call the driver's function `name`, and return its result, if it has one."""
+    """Call the driver's function `name`, and return its result, if it has one.
+
+    Raises:
+        CudaError: The call failed. It is a `GpuMemoryError` if memory ran out.
+    """
     status, *results = getattr(driver(), name)(*arguments)
     if status:
         hint = _HINTS.get(status.name, "Run `edgedet doctor` to check the set-up.")
@@ -57,12 +62,15 @@ def call(name: str, *arguments: Any) -> Any:
 
 
 def attempt(name: str, *arguments: Any) -> Any:
-    """Return the result, or True if there is none, or None on failure.
+    """Like `call`, but never raise: for queries that may say no, and for clean-up.
 
-    It is for queries that may say no, and for clean-up.
+    Returns:
+        The function's result, True if it has none, or None if it failed.
     """
     status, *results = getattr(driver(), name)(*arguments)
-    return None if status else results[0] if results else True
+    if status:
+        return None
+    return results[0] if results else True
 
 
 @cache
@@ -76,7 +84,8 @@ def gpu_problem() -> str | None:
             return f"cuda-bindings is for CUDA {major} and the driver for CUDA {supported[0]}"
         (status,) = driver().cuInit(0)
     except (ImportError, RuntimeError, OSError) as problem:
-        return f"cuda-bindings does not load ({str(problem).partition(chr(10))[0]})"
+        first_line = str(problem).partition("\n")[0]
+        return f"cuda-bindings does not load ({first_line})"
     return f"the NVIDIA driver reports {status.name}" if status else None
 
 
@@ -85,6 +94,7 @@ def gpu_available() -> bool:
 
 
 def require_gpu(what: str) -> None:
+    """Raise an `EdgedetError` if no GPU can be used. `what`, such as "The plan", starts it."""
     if problem := gpu_problem():
         raise EdgedetError(
             f"{what} needs an NVIDIA GPU, but {problem}.\n"
@@ -94,7 +104,9 @@ def require_gpu(what: str) -> None:
 
 @dataclass(frozen=True)
 class Device:
-    ordinal: int
+    """The facts about a GPU that decide which kernels and plans run on it."""
+
+    ordinal: int  # The N of cuda:N.
     name: str
     arch: int  # 87 for compute capability 8.7.
     integrated: bool  # Whether it shares the CPU's memory, as on a Jetson.
@@ -158,7 +170,8 @@ def _pushed(context: Any) -> Iterator[None]:
 
 def pack(sizes: Iterable[int]) -> tuple[list[int], int]:
     """Return the aligned offsets of parts of these sizes in one buffer, and its size."""
-    *offsets, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
+    aligned_sizes = (math.ceil(size / ALIGNMENT) * ALIGNMENT for size in sizes)
+    *offsets, total = accumulate(aligned_sizes, initial=0)
     return offsets, total
 
 
@@ -171,7 +184,10 @@ class Tensor(ctypes.Structure):
 def device_address(address: int) -> int | None:
     """Return where the current context's kernels see this memory, or None if they cannot."""
     key = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
-    return int(attempt("cuPointerGetAttribute", key, address) or 0) or None
+    pointer = attempt("cuPointerGetAttribute", key, address)
+    if pointer is None or int(pointer) == 0:
+        return None
+    return int(pointer)
 
 
 def record(event: Resource, stream: int) -> None:
@@ -193,7 +209,11 @@ def _release(context: Any, function: str, handle: Any) -> None:
 
 
 class Resource:
-    """A driver handle, released by `free` or when the last reference to it goes."""
+    """A driver handle, released by `free` or when the last reference to it goes.
+
+    Args:
+        release: The name of the driver's function that frees `handle`, such as "cuMemFree".
+    """
 
     def __init__(self, context: Any, handle: Any, release: str) -> None:
         self.handle = handle
@@ -298,6 +318,7 @@ class Gpu:
         return None if runnable is None else self._own(runnable, "cuGraphExecDestroy")
 
     def load_kernels(self) -> Resource:
+        """Return the module of all kernels, compiling and loading it on first use."""
         if self._module is None:
             image = np.frombuffer(compiled_kernels(self.device.arch), np.uint8)
             self._module = self._own(call("cuModuleLoadData", image.ctypes.data), "cuModuleUnload")
@@ -311,17 +332,32 @@ class Gpu:
         job: ctypes.Structure,
         stream: int,
     ) -> None:
-        """Launch a kernel. Each takes one struct by value, and has one-dimensional blocks."""
+        """Enqueue the kernel `name` on `stream`.
+
+        Args:
+            grid: The number of blocks along x, y and z.
+            threads: The number in each block. Blocks are one-dimensional.
+            job: The kernel's one argument, which is passed by value.
+        """
         if name not in self._kernels:
             module = self.load_kernels().handle
             self._kernels[name] = call("cuModuleGetFunction", module, name.encode())
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(job))
-        shape = (*grid, threads, 1, 1)
+        block = (threads, 1, 1)
+        shared_bytes = extra_options = 0
         call(
-            "cuLaunchKernel", self._kernels[name], *shape, 0, stream, ctypes.addressof(arguments), 0
+            "cuLaunchKernel",
+            self._kernels[name],
+            *grid,
+            *block,
+            shared_bytes,
+            stream,
+            ctypes.addressof(arguments),
+            extra_options,
         )
 
     def close(self) -> None:
+        """Free all that was made here, except pinned memory and streams that are not owned."""
         for resource in list(self._resources):
             resource.free()
         self._module = self._marker = None

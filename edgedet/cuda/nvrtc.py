@@ -52,7 +52,7 @@ def load_nvrtc(arch: int | None = None) -> tuple[Any, str]:
     """Return NVRTC and its version, checking that it suits the driver and the GPU's `arch`."""
     if bindings_major() == 12:
         _prefer_nvrtc_12()
-    from cuda.bindings import nvrtc
+    from cuda.bindings import nvrtc  # The package is optional.
 
     try:
         _, major, minor = nvrtc.nvrtcVersion()
@@ -100,6 +100,7 @@ def compile_kernels(arch: int) -> bytes:
 
 @cache
 def compiled_kernels(arch: int) -> bytes:
+    """`compile_kernels` through the disk cache. `arch` is 87 for compute capability 8.7."""
     key = (kernel_source(), _OPTIONS, arch, load_nvrtc(arch)[1])
     cubin = read_cache("kernels", key)
     if not cubin:

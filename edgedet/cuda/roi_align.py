@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int, c_void_p
 from typing import NamedTuple
@@ -10,10 +11,15 @@ from edgedet.cuda.driver import Gpu, Tensor
 from edgedet.errors import EdgedetError
 from edgedet.spec import RoiPooling
 
-_MAX_MAPS, _POOL_CHANNELS, _THREADS = 8, 8, 256  # Also in roi_align.cu.
+# roi_align.cu has the same three numbers.
+_MAX_MAPS = 8
+_POOL_CHANNELS = 8  # How many channels of one output cell a thread pools.
+_THREADS = 256
 
 
 class FeatureMap(NamedTuple):
+    """One level of a feature pyramid, in GPU memory."""
+
     address: int
     shape: Sequence[int]  # (B, C, H, W)
     channels_last: bool = False  # Whether memory holds it as (B, H, W, C).
@@ -29,7 +35,7 @@ class _Map(Structure):
     )
 
 
-class _Job(Structure):
+class _RoiAlignJob(Structure):
     _fields_ = (
         ("maps", _Map * _MAX_MAPS),
         ("rois", c_void_p),
@@ -52,14 +58,24 @@ def roi_align(
     pooled: Tensor,
     stream: int,
 ) -> None:
-    """Pool (B, R, 4) float32 `rois` into (B * R, C, S, S) `pooled`, which has the maps' type."""
+    """Enqueue the pooling of each RoI from the feature map that suits its size.
+
+    Args:
+        rois: The address of (B, R, 4) float32 boxes, xyxy in network input pixels.
+        rois_per_image: R.
+        maps: Finest first. Those past `pooling.strides` are not read.
+        pooled: Receives (B * R, C, S, S) values of the maps' type. S is `pooling.output_size`.
+
+    Raises:
+        EdgedetError: `pooling` needs more maps than there are, or than the kernel takes.
+    """
     if len(pooling.strides) > min(_MAX_MAPS, len(maps)):
         raise EdgedetError(
             f"RoIAlign is set to read {len(pooling.strides)} feature maps, but the model gives "
             f"{len(maps)} and the GPU takes up to {_MAX_MAPS}.\nExport it with fewer strides."
         )
     batch, channels = maps[0].shape[:2]
-    job = _Job(
+    job = _RoiAlignJob(
         rois=rois,
         pooled=pooled,
         num_maps=len(pooling.strides),
@@ -71,6 +87,6 @@ def roi_align(
     )
     for index, (level, stride) in enumerate(zip(maps, pooling.strides, strict=False)):
         job.maps[index] = _Map(level.address, *level.shape[2:], level.channels_last, 1 / stride)
-    tasks = pooling.output_size**2 * -(-channels // _POOL_CHANNELS)
-    grid = (batch * rois_per_image, -(-tasks // _THREADS), 1)
+    tasks = pooling.output_size**2 * math.ceil(channels / _POOL_CHANNELS)
+    grid = (batch * rois_per_image, math.ceil(tasks / _THREADS), 1)
     gpu.launch("roi_align", grid, _THREADS, job, stream)

@@ -10,7 +10,10 @@ _CHUNK_BYTES = 2 << 20  # One chunk crosses the bus while the next is staged.
 
 
 class Uploader:
-    """Its buffers grow to the largest frame seen. The stream must be idle between frames."""
+    """Uploads one frame at a time. The stream must be idle between frames.
+
+    Its buffers grow to the largest frame seen.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -34,8 +37,15 @@ class Uploader:
         return target
 
     def staged(self, image: np.ndarray, rows: np.ndarray | None, stream: int) -> int:
-        """Return the GPU's address of a contiguous copy of `image`, or of only its `rows`."""
-        height, row_bytes = len(image if rows is None else rows), image.shape[1] * 3
+        """Return the GPU's address of a contiguous copy of `image`, or of only its `rows`.
+
+        Args:
+            image: (H, W, 3) uint8, with any strides.
+            rows: The indices of the rows to copy, in order, or None for all.
+            stream: The copy is complete for whatever comes next on this stream.
+        """
+        height = len(image) if rows is None else len(rows)
+        row_bytes = image.shape[1] * 3
         size = height * row_bytes
         if len(self._staging) < size:
             self._staging = self._gpu.pinned(size)

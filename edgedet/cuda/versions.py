@@ -25,7 +25,8 @@ def driver_version() -> tuple[int, int] | None:
             ctypes.CDLL(name).cuDriverGetVersion(ctypes.byref(version))
         except OSError:
             continue
-        return version.value // 1000, version.value % 1000 // 10
+        major, rest = divmod(version.value, 1000)  # 12060 is CUDA 12.6.
+        return major, rest // 10
     return None
 
 

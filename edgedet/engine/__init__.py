@@ -1,1 +1,1 @@
-"""The TensorRT builder and its plugins."""
+"""TensorRT: loading it, the plugins, the builder with its check, and the back end for plans."""

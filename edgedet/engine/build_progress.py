@@ -17,10 +17,17 @@ def run_monitored(api: Any, config: Any, build: Callable[[], T], show: bool) -> 
 
     It runs in another thread. In this one, Python would raise KeyboardInterrupt inside one of
     TensorRT's callbacks, which print an exception and carry on.
-    """
-    cancelled, bar, tasks = threading.Event(), progress_bar(show), {}
 
-    class Monitor(api.IProgressMonitor):
+    Args:
+        api: The `tensorrt` or `tensorrt_rtx` module.
+        config: The build's `IBuilderConfig`, which is given a progress monitor.
+        show: Whether to draw the bar. Ctrl-C works either way.
+    """
+    cancelled = threading.Event()
+    bar = progress_bar(show)
+    tasks = {}  # The bar's row for each phase that is in progress.
+
+    class BuildMonitor(api.IProgressMonitor):
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             tasks[phase] = bar.add_task(f"  {phase}" if parent else phase, total=steps)
 
@@ -33,7 +40,7 @@ def run_monitored(api: Any, config: Any, build: Callable[[], T], show: bool) -> 
             if phase in tasks:
                 bar.remove_task(tasks.pop(phase))
 
-    config.progress_monitor = monitor = Monitor()
+    config.progress_monitor = monitor = BuildMonitor()
     with bar, ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(build).result()

@@ -5,9 +5,12 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
 
 from edgedet import output_kinds
 from edgedet.cache import read_cache, write_cache
@@ -21,11 +24,10 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_output
 from edgedet.formats.model_file import damaged, model_kind, read_spec, uses_plugins
 from edgedet.formats.plan_file import MAX_NAME_BYTES, SPEC_OUTPUT, pack_spec, read_plan_spec
+from edgedet.graph.nodes import with_nms
+from edgedet.graph.weak_typing import allow_low_precision, widen
 from edgedet.runtime.parity.images import RealImages, read_real_images
 from edgedet.spec import ModelSpec, NmsMode
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 _UNCHECKED_INT8 = (
     "This plan may gain nothing from INT8: TensorRT-RTX does not promise to run convolutions in "
@@ -74,16 +76,26 @@ def build_plan(
     A plan that fails its check is not written. One whose check cannot run is, with a note.
 
     Args:
+        onnx_path: A file that `edgedet export` wrote.
+        output: Where to write the plan. Only an earlier plan is replaced.
         nms: By default "onnx" if the file was exported with it. Otherwise "plugin" on TensorRT,
             and "runtime" on TensorRT-RTX.
+        progress: Whether to draw a progress bar on a terminal.
         check_on: An image, a folder of images or a video to check the plan on.
         origin: The checkpoint that the ONNX file was made from, if that file is temporary.
+
+    Returns:
+        The plan's path and spec, and notes on what was and was not checked.
+
+    Raises:
+        EdgedetError: No builder is installed, the build failed, or the plan failed its check.
     """
     source = Path(onnx_path)
     if (kind := model_kind(source)) != "onnx":
         what = "already a plan" if kind == "plan" else "a TorchScript file"
         raise EdgedetError(f"{source} is {what}. Build from an ONNX file or a checkpoint.")
-    exported, target = read_spec(source), require_output(output, [source], output_kinds.PLAN)
+    exported = read_spec(source)
+    target = require_output(output, [source], output_kinds.PLAN)
     library = load_builder()
     real = read_real_images(check_on)  # A wrong path is reported before the build.
     gpu = Gpu() if gpu_available() else None
@@ -96,10 +108,10 @@ def build_plan(
 
     with atomic_write(target, output_kinds.PLAN) as temporary:
         with temporary.open("wb") as file:  # Opened first: a build can take many minutes.
-            plan, notes = _build_either_way(library, gpu, source, spec, progress)
+            plan, notes = _build_with_fallback(library, gpu, source, spec, progress)
             file.write(plan)
         del plan  # On a Jetson, the check needs that memory.
-        read_plan_spec(temporary)
+        read_plan_spec(temporary)  # Raises if TensorRT did not keep the spec.
         if gpu:
             notes += run_check([temporary, spec, source, real], gpu.device.ordinal)
         else:
@@ -110,7 +122,15 @@ def build_plan(
 
 
 def choose_nms(library: trt.TensorRT, spec: ModelSpec, asked: NmsMode | None) -> NmsMode:
-    """Return the NMS mode of the plan. TensorRT-RTX can crash on what is refused here."""
+    """Return the NMS mode of the plan. TensorRT-RTX can crash on what is refused here.
+
+    Args:
+        spec: That of the ONNX file.
+        asked: The user's choice, or None for the default that `build_plan` describes.
+
+    Raises:
+        EdgedetError: `library` cannot build this model, or this mode.
+    """
     if asked not in (None, *get_args(NmsMode)):
         raise EdgedetError(f"The NMS mode must be plugin, runtime or onnx, not {asked!r}.")
     if asked is None and spec.nms == "onnx":  # Such a file is meant for a runtime without ours.
@@ -131,7 +151,7 @@ def choose_nms(library: trt.TensorRT, spec: ModelSpec, asked: NmsMode | None) ->
     return "runtime"
 
 
-def _build_either_way(
+def _build_with_fallback(
     library: trt.TensorRT, gpu: Gpu | None, source: Path, spec: ModelSpec, progress: bool
 ) -> tuple[Any, list[str]]:
     """Return the plan and notes. TensorRT 10 gets a second try at INT8: see `weak_typing`."""
@@ -157,8 +177,7 @@ def _build(
     *,
     strongly_typed: bool,
 ) -> Any:
-    from edgedet.graph.weak_typing import allow_low_precision, widen
-
+    """Parse and build once, and return the serialised plan as TensorRT's own buffer."""
     api, model = library.api, _graph(source, spec)
     exact_nodes = set() if strongly_typed else widen(model)
     graph = model.SerializeToString()
@@ -173,8 +192,8 @@ def _build(
         if gpu:
             gpu.load_kernels()  # Reports a missing NVRTC now, and not after the build.
         builder = api.Builder(library.logger)
-        typed = api.NetworkDefinitionCreationFlag.STRONGLY_TYPED
-        network = builder.create_network(1 << int(typed) if strongly_typed else 0)
+        typed_flag = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = builder.create_network(typed_flag if strongly_typed else 0)
         parser = api.OnnxParser(network, library.logger)
         if not parser.parse(graph):
             reason = parser.get_error(0).desc() if parser.num_errors else library.reason()
@@ -182,13 +201,14 @@ def _build(
                 f"{library} cannot read {source}: {' '.join(reason.split())[:400]}\n"
                 "Export the model again with this version of edgedet."
             )
-        weights = _embed_spec(api, network, spec)
+        spec_weights = _embed_spec(api, network, spec)
         config = builder.create_builder_config()
         config.clear_flag(api.BuilderFlag.TF32)  # It would round FP32 inputs to 10 bits.
         config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # For layers' precisions.
         if not strongly_typed:
             allow_low_precision(api, network, config, exact_nodes)
-        cache_key = (library.version, *map(spec.built_with.get, ("gpu", "multiprocessors")))
+        built_with = spec.built_with
+        cache_key = (library.version, built_with.get("gpu"), built_with.get("multiprocessors"))
         if library.is_rtx:
             _configure_rtx(api, config, gpu)
         else:
@@ -199,7 +219,7 @@ def _build(
                 return builder.build_serialized_network(network, config)
 
         plan = run_monitored(api, config, build, progress)
-        del weights  # The network only points to them.
+        del spec_weights  # The network only points to them.
         if plan is None:
             raise _build_error(library, source, spec)
         if not library.is_rtx:
@@ -230,11 +250,6 @@ def _build_error(library: trt.TensorRT, source: Path, spec: ModelSpec) -> _Build
 
 def _graph(source: Path, spec: ModelSpec) -> ModelProto:
     """Return the ONNX graph in the plan's NMS mode, with the attributes that the plugins read."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from edgedet.graph.nodes import with_nms
-
     try:
         model = with_nms(onnx.load(source, format="protobuf"), spec.nms)
     except DecodeError as problem:
@@ -249,12 +264,17 @@ def _graph(source: Path, spec: ModelSpec) -> ModelProto:
 
 
 def _embed_spec(api: Any, network: Any, spec: ModelSpec) -> np.ndarray | None:
-    """Store the spec in the network's name or, if it is too long, in a constant output."""
+    """Store the spec in the network's name or, if it is too long, in a constant output.
+
+    Returns:
+        The constant's values, if there is one. The caller must keep them until the build ends.
+    """
     text = pack_spec(spec)
     if len(text) <= MAX_NAME_BYTES:
         network.name = text.decode()
         return None
-    words = np.frombuffer(text + bytes(-len(text) % 4), np.int32).copy()
+    padding = bytes(-len(text) % 4)  # The constant is int32.
+    words = np.frombuffer(text + padding, np.int32).copy()
     tensor = network.add_constant(words.shape, api.Weights(words)).get_output(0)
     tensor.name = SPEC_OUTPUT
     network.mark_output(tensor)
@@ -263,8 +283,9 @@ def _embed_spec(api: Any, network: Any, spec: ModelSpec) -> np.ndarray | None:
 
 def _load_timings(config: Any, stored: bytes) -> Any:
     """Attach the timings of earlier builds, or new ones if TensorRT refuses them."""
+    ignore_mismatch = False  # Another GPU's timings would choose the wrong kernels.
     timings = config.create_timing_cache(stored)
-    if timings is None or not config.set_timing_cache(timings, False):
+    if timings is None or not config.set_timing_cache(timings, ignore_mismatch):
         timings = config.create_timing_cache(b"")
-        config.set_timing_cache(timings, False)
+        config.set_timing_cache(timings, ignore_mismatch)
     return timings

@@ -23,7 +23,7 @@ CHECK = "edgedet.engine.plan_check:check_plan"
 
 _TIMEOUT_S = 1800  # Far above any check that is not stuck.
 # The child imports from where its parent does, and not from the folder that it starts in.
-_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m._answer(sys.argv[1])"
+_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m._main(sys.argv[1])"
 
 
 class CannotCheckError(EdgedetError):
@@ -33,11 +33,15 @@ class CannotCheckError(EdgedetError):
 def run_check(arguments: Sequence[Any], gpu_index: int | None = None) -> list[str]:
     """Call `check_plan(*arguments)` on a GPU, and return its notes or one on why it did not run.
 
+    Args:
+        arguments: They are pickled, and sent to the child process.
+        gpu_index: The GPU that built the plan. With None, no CUDA context is made current.
+
     Raises:
         EdgedetError: The check ran, and the plan failed it.
     """
     try:
-        answer = _ask(arguments, gpu_index)
+        answer = _run_child(arguments, gpu_index)
     except subprocess.TimeoutExpired:
         answer = CannotCheckError(f"the check did not end within {_TIMEOUT_S // 60} minutes")
     except OSError as problem:
@@ -49,7 +53,7 @@ def run_check(arguments: Sequence[Any], gpu_index: int | None = None) -> list[st
     return answer
 
 
-def _ask(arguments: Sequence[Any], gpu_index: int | None) -> list[str] | EdgedetError:
+def _run_child(arguments: Sequence[Any], gpu_index: int | None) -> list[str] | EdgedetError:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")  # Not stdout, to which native libraries also write.
         child = subprocess.run(
@@ -62,12 +66,12 @@ def _ask(arguments: Sequence[Any], gpu_index: int | None) -> list[str] | Edgedet
             return pickle.loads(answer.read_bytes())
     code = child.returncode
     ending = f"was ended by signal {-code}" if code < 0 else f"ended with status {code}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][-300:]
-    return CannotCheckError(f"the check {ending}" + (f" ({last_words})" if last_words else ""))
+    last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][-300:]
+    return CannotCheckError(f"the check {ending}" + (f" ({last_line})" if last_line else ""))
 
 
-def _answer(path: str) -> None:
-    """The child's side."""
+def _main(path: str) -> None:
+    """Run the check that stdin describes, and pickle its notes or its error to `path`."""
     check, arguments, gpu_index = pickle.load(sys.stdin.buffer)
     try:
         with using_gpu(gpu_index):

@@ -14,13 +14,15 @@ _CONVOLUTION = re.compile("conv|correlation", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Layer:
+class EngineLayer:
+    """One layer of a built engine. TensorRT may have fused several ONNX nodes into it."""
+
     name: str
     precision: str  # "int8", "fp16", "fp32", or "" if the inspector does not say.
     is_convolution: bool
 
 
-def read_layers(report: str | None) -> list[Layer]:
+def read_layers(report: str | None) -> list[EngineLayer]:
     """Return the layers in `get_engine_information`'s JSON. TensorRT does not promise its form."""
     try:
         entries = json.loads(report or "", strict=False)["Layers"]
@@ -29,17 +31,20 @@ def read_layers(report: str | None) -> list[Layer]:
     return [_layer(entry if isinstance(entry, dict) else {"Name": entry}) for entry in entries]
 
 
-def _layer(entry: dict[str, Any]) -> Layer:
+def _layer(entry: dict[str, Any]) -> EngineLayer:
     # An INT8 convolution may write floats, so the input is what tells.
     tensor = (entry.get("Inputs") or entry.get("Outputs") or [{}])[0]
-    kind = tensor.get("Datatype") or tensor.get("Format/Datatype", "")
-    found = (name for name, words in _PRECISIONS.items() if re.search(words, kind.lower()))
+    data_type = (tensor.get("Datatype") or tensor.get("Format/Datatype", "")).lower()
+    matching = (name for name, pattern in _PRECISIONS.items() if re.search(pattern, data_type))
     described = " ".join(entry.get(key, "") for key in ("LayerType", "ParameterType"))
+    # Convolution kernels have "fprop", for forward propagation, in their names.
     is_convolution = bool(_CONVOLUTION.search(described)) or "fprop" in entry.get("TacticName", "")
-    return Layer(entry.get("Name", ""), next(found, ""), is_convolution)
+    return EngineLayer(
+        name=entry.get("Name", ""), precision=next(matching, ""), is_convolution=is_convolution
+    )
 
 
-def int8_note(layers: Sequence[Layer]) -> str:
+def int8_note(layers: Sequence[EngineLayer]) -> str:
     """Say how much of a plan built from an INT8 graph really runs in INT8."""
     precisions = [layer.precision for layer in layers if layer.is_convolution]
     if not any(precisions):

@@ -10,11 +10,12 @@ from typing import Any
 from edgedet.cache import read_cache, write_cache
 from edgedet.cuda.driver import Device, GpuMemoryError, Resource, Tensor, call, require_gpu
 from edgedet.engine import trt
-from edgedet.engine.inspector import Layer, read_layers
+from edgedet.engine.inspector import EngineLayer, read_layers
 from edgedet.engine.plugins import plugins_owned_by, register_plugins
 from edgedet.errors import EdgedetError
 from edgedet.formats.model_file import check_shapes, input_shapes, output_shapes, uses_plugins
 from edgedet.formats.plan_file import SPEC_OUTPUT
+from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.gpu_backend import Enqueue, GpuBackend, head_shapes
 from edgedet.spec import ModelSpec
 
@@ -22,6 +23,16 @@ _REBUILD = "Rebuild it on this machine, with `edgedet build`."
 
 
 class PlanBackend(GpuBackend):
+    """Runs a plan with the library that built it.
+
+    Args:
+        spec: The plan's own, perhaps with a higher score threshold.
+        stream: The handle of the CUDA stream to run on. By default, one of its own.
+
+    Raises:
+        EdgedetError: There is no GPU, or the plan is for another GPU or TensorRT release.
+    """
+
     def __init__(self, path: Path, spec: ModelSpec, *, stream: int | None = None) -> None:
         require_gpu(f"The plan {path}")  # With no driver, TensorRT crashes as it loads one.
         self._path, self._library = path, _library_for(path, spec)
@@ -29,19 +40,21 @@ class PlanBackend(GpuBackend):
         self._runtime: Any = None
         self._engine: Any = None
         self._context: Any = None
-        self._rtx_objects: tuple[Any, ...] = ()
+        # TensorRT-RTX's compiled kernels and runtime config. The context only points to them.
+        self._rtx_cache: Any = None
+        self._rtx_config: Any = None
         self._buffers: list[Resource] = []
         check_fit(path, spec, self._library, self.device)
-        with plugins_owned_by(self._gpu, spec), self._opening() as live:
+        with plugins_owned_by(self._gpu, spec), self._opening() as state:
             with self._library.showing_warnings():
                 self._load()
-            given = {"images": live.letterbox.images, "geometry": live.letterbox.geometry}
+            given = {"images": state.letterbox.images, "geometry": state.letterbox.geometry}
             if spec.nms != "runtime":
-                given.update(zip(output_shapes(spec), live.results, strict=True))
+                given.update(zip(output_shapes(spec), state.results, strict=True))
             self._tensors = self._bind(given)
-        if self._rtx_objects:  # After the warm-up, which may have compiled more.
+        if self._rtx_cache is not None:  # After the warm-up, which may have compiled more.
             with self._gpu.current():
-                compiled = bytes(self._rtx_objects[0].serialize() or b"")
+                compiled = bytes(self._rtx_cache.serialize() or b"")
             if compiled != read_cache("rtx", self._cache_key):
                 write_cache("rtx", self._cache_key, compiled)
 
@@ -57,21 +70,27 @@ class PlanBackend(GpuBackend):
         if self._engine is None:
             reason = library.reason()
             if trt.is_out_of_memory(reason):
-                raise self._no_room(reason)
-            raise _misfit(self._path, self.spec, library, self.device, reason)
-        settings = [self._rtx_settings()] if library.is_rtx else []
-        self._context = self._engine.create_execution_context(*settings)
+                raise self._setup_error(reason)
+            raise _mismatch_error(self._path, self.spec, library, self.device, reason)
+        if library.is_rtx:
+            self._configure_rtx()
+        self._context = self._new_context()
         if self._context is None:
-            raise self._no_room(library.reason())
+            raise self._setup_error(library.reason())
 
-    def _no_room(self, reason: str) -> EdgedetError:
+    def _new_context(self) -> Any:
+        if self._rtx_config is None:
+            return self._engine.create_execution_context()
+        return self._engine.create_execution_context(self._rtx_config)
+
+    def _setup_error(self, reason: str) -> EdgedetError:
         error = GpuMemoryError if trt.is_out_of_memory(reason) else EdgedetError
         return error(
             f"{self._library} could not set up {self._path}: {reason}.\n"
             "Free some GPU memory, or build with a smaller size or batch."
         )
 
-    def _rtx_settings(self) -> Any:
+    def _configure_rtx(self) -> None:
         """TensorRT-RTX compiles its kernels as it makes a context. They are kept on disk."""
         spec = self.spec
         network = (spec.family, spec.precision, spec.batch, spec.preprocess.canvas)
@@ -82,11 +101,14 @@ class PlanBackend(GpuBackend):
             compiled.deserialize(stored)  # It refuses those of an older driver, and stays empty.
             self._library.errors.clear()
         settings.set_runtime_cache(compiled)
-        self._rtx_objects = compiled, settings  # The context only points to them.
-        return settings
+        self._rtx_cache, self._rtx_config = compiled, settings
 
     def _bind(self, given: dict[str, int]) -> list[Tensor]:
-        """Give each of the engine's tensors an address, and return the head's if it gives them."""
+        """Give each of the engine's tensors an address, and return the head's if it gives them.
+
+        Args:
+            given: The addresses that are settled, by tensor name. Other tensors are allocated.
+        """
         engine, api = self._engine, self._library.api
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         shapes = {name: tuple(engine.get_tensor_shape(name)) for name in names}
@@ -127,7 +149,7 @@ class PlanBackend(GpuBackend):
             return None
         return super()._capture(enqueue)
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[EngineLayer]:
         """Return the engine's layers, as TensorRT's inspector describes them."""
         with self._gpu.current():
             inspector = self._engine.create_engine_inspector()
@@ -135,7 +157,7 @@ class PlanBackend(GpuBackend):
             as_json = self._library.api.LayerInformationFormat.JSON
             return read_layers(inspector.get_engine_information(as_json))
 
-    def time_layers(self, images: Sequence[Any], runs: int) -> list[tuple[str, str, float]]:
+    def time_layers(self, images: Sequence[Any], runs: int) -> list[LayerTime]:
         totals_ms: dict[str, float] = {}
 
         class Profiler(self._library.api.IProfiler):  # type: ignore[name-defined]
@@ -143,26 +165,28 @@ class PlanBackend(GpuBackend):
                 totals_ms[name] = totals_ms.get(name, 0.0) + ms
 
         precisions = {layer.name: layer.precision for layer in self.layers()}
-        with self._loaded(images) as live:
+        with self._loaded(images) as state:
             # A context of its own: a profiler makes every run wait, and cannot be taken off.
             with plugins_owned_by(self._gpu, self.spec):
-                context = self._engine.create_execution_context(*self._rtx_objects[1:])
+                context = self._new_context()
             self._check(context is not None)
             for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
                 context.set_tensor_address(name, self._context.get_tensor_address(name))
             context.profiler = profiler = Profiler()
-            live.letterbox.run(live.stream)
+            state.letterbox.run(state.stream)
             for run in range(runs + 1):
-                self._check(context.execute_async_v3(live.stream))
-                call("cuStreamSynchronize", live.stream)
-                if run == 0:
+                self._check(context.execute_async_v3(state.stream))
+                call("cuStreamSynchronize", state.stream)
+                if run == 0:  # The warm-up.
                     totals_ms.clear()
             del context, profiler
-        return [(name, precisions.get(name, ""), ms / runs) for name, ms in totals_ms.items()]
+        return [
+            LayerTime(name, precisions.get(name, ""), ms / runs) for name, ms in totals_ms.items()
+        ]
 
     def _unload(self) -> None:
         self._context = None
-        self._rtx_objects = ()
+        self._rtx_config = self._rtx_cache = None
         self._engine = None
         self._runtime = None
 
@@ -177,10 +201,15 @@ def _library_for(path: Path, spec: ModelSpec) -> trt.TensorRT:
 
 
 def check_fit(path: Path, spec: ModelSpec, library: trt.TensorRT, device: Device) -> None:
-    """Refuse a plan of another TensorRT release, or another or larger GPU, before it is loaded."""
+    """Refuse a plan of another TensorRT release, or another or larger GPU, before it is loaded.
+
+    Args:
+        spec: The plan's own, whose `built_with` says what it was built by and for.
+        library, device: What this machine would run it with.
+    """
     same_arch = spec.built_with.get("gpu", str(device)).endswith(f"(sm_{device.arch})")
     if not same_arch or spec.built_with.get(library.package) != library.version:
-        raise _misfit(path, spec, library, device)
+        raise _mismatch_error(path, spec, library, device)
     # TensorRT sizes some kernels so that all their blocks run at once, and they wait for each
     # other. TensorRT-RTX compiles its kernels on the GPU that runs them.
     needed = int(spec.built_with.get("multiprocessors", 0))
@@ -202,7 +231,7 @@ def _origin(path: Path, spec: ModelSpec) -> str:
     return f"{path} was built by {trt.TITLES[package]} {version}" + (f" for {gpu}" if gpu else "")
 
 
-def _misfit(
+def _mismatch_error(
     path: Path, spec: ModelSpec, library: trt.TensorRT, device: Device, reason: str = ""
 ) -> EdgedetError:
     refusal = f"It does not load: {reason}.\n" if reason else ""

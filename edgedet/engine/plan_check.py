@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from edgedet.engine.check_process import CannotCheckError
-from edgedet.engine.inspector import Layer, int8_note
+from edgedet.engine.inspector import EngineLayer, int8_note
 from edgedet.engine.onnx_check import run_onnx
 from edgedet.engine.plan_backend import PlanBackend
 from edgedet.errors import EdgedetError
@@ -34,6 +34,7 @@ def check_plan(
     """Run the parity check on a plan, and return notes on what was found.
 
     Args:
+        spec: The plan's own.
         source: The ONNX file that the plan was built from, of any NMS mode.
         real: Images to use beside the generated ones.
 
@@ -48,7 +49,7 @@ def check_plan(
     except EdgedetError as problem:
         raise CannotCheckError(str(problem)) from None
     reference = Reference(name="ONNX Runtime", spec=exported, images=images, runs=runs, real=real)
-    layers: list[Layer] = []
+    layers: list[EngineLayer] = []
 
     def run_plan(settings: ModelSpec, inputs: Sequence[np.ndarray]) -> list[Run]:
         with closing(PlanBackend(plan, settings)) as backend:
@@ -57,7 +58,7 @@ def check_plan(
             return run_backend(backend, inputs)
 
     try:
-        # Such a plan is for other servers, and has no outputs but its boxes.
+        # A plan with NMS mode "onnx" is for other servers, and has no outputs but its boxes.
         check = check_boxes_only if spec.nms == "onnx" else check_parity
         checked = check(reference, spec, run_plan)
     except ParityError as problem:
@@ -67,4 +68,6 @@ def check_plan(
             f"No plan was written. {hint} another --nms mode."
         ) from None
     notes = [f"The plan {checked}"]
-    return [*notes, int8_note(layers)] if spec.precision == "int8" else notes
+    if spec.precision == "int8":
+        notes.append(int8_note(layers))
+    return notes

@@ -35,13 +35,19 @@ def default_plan_path(name: str, source: PathLike) -> Path:
     Args:
         source: The ONNX file or checkpoint that the plan is built from.
     """
-    plain, folder = Path("engines", f"{name}.plan"), Path(os.path.abspath(source)).parent.name
+    plain = Path("engines", f"{name}.plan")
+    folder = Path(os.path.abspath(source)).parent.name
     own_id = source_id(source, plain)
     longer = [plain.with_name(f"{prefix}-{plain.name}") for prefix in (folder, own_id) if prefix]
     paths = [plain, *longer]
     earlier = [path for path in paths if _recorded_source(path) == own_id]
     free = [path for path in paths if not path.exists()]
-    chosen = (earlier or free or paths[-1:])[0]
+    if earlier:
+        chosen = earlier[0]
+    elif free:
+        chosen = free[0]
+    else:
+        chosen = paths[-1]
     if chosen != plain and plain.exists():
         log.warning("%s is not known to come from %s, so it is kept.", plain, source)
     return chosen

@@ -19,6 +19,7 @@ from edgedet.cuda.driver import Gpu, Tensor
 from edgedet.cuda.roi_align import FeatureMap, roi_align
 from edgedet.engine.trt import TensorRT
 from edgedet.errors import EdgedetError
+from edgedet.runtime.gpu_backend import RESULT_TYPES, result_shapes
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -26,33 +27,28 @@ if TYPE_CHECKING:
 
 VERSION = "1"  # Of the plugins' tensors and fields. A plan asks for the one that built it.
 
-Shape = tuple[int, ...]
 
+class TensorLayout(NamedTuple):
+    """How one input of a plugin lies in memory."""
 
-class Layout(NamedTuple):
-    shape: Shape
+    shape: tuple[int, ...]
     channels_last: bool
 
 
-Launch = Callable[[Sequence[Tensor], Sequence[Layout], Sequence[int], int], None]
+# Enqueues a plugin's kernels. It takes the inputs, their layouts, the outputs and the stream.
+Launch = Callable[[Sequence[Tensor], Sequence[TensorLayout], Sequence[int], int], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Operator:
     """What one plugin does, apart from TensorRT's protocol."""
 
-    outputs: tuple[str, ...]  # Types: "int32", "float32", or "last" for that of the last input.
-    exact_input: int  # The input that must be float32. The others may also be float16.
+    output_types: tuple[str, ...]  # "int32", "float32", or "last" for that of the last input.
+    float32_input: int  # The index of the input that must be float32. Others may also be float16.
     # Gives the outputs' shapes. It may pass on sides of the inputs, which are opaque.
     shapes: Callable[[ModelSpec, Sequence[Any]], list[tuple[Any, ...]]]
-    # Allocates, and gives a function of the inputs, their layouts, the outputs and the stream.
-    prepare: Callable[[Gpu, ModelSpec], Launch]
+    prepare: Callable[[Gpu, ModelSpec], Launch]  # Allocates what the kernels need.
     reads_maps: bool = False  # Whether the inputs after the first are feature maps.
-
-
-def _nms_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
-    rows = (spec.batch, spec.decode.selection.max_per_img)
-    return [(spec.batch,), (*rows, 4), rows, rows]
 
 
 def _proposal_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -63,14 +59,19 @@ def _proposal_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, 
 def _pooled_shapes(spec: ModelSpec, inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
     assert spec.two_stage
     rois, size = spec.two_stage.proposals.selection.max_per_img, spec.two_stage.pooling.output_size
-    return [(spec.batch * rois, inputs[1][1], size, size)]
+    channels = inputs[1][1]  # Of the first feature map.
+    return [(spec.batch * rois, channels, size, size)]
 
 
 def _decoding(decoder: Decoder) -> Launch:
     def launch(
-        inputs: Sequence[Tensor], layouts: Sequence[Layout], outputs: Sequence[int], stream: int
+        inputs: Sequence[Tensor],
+        layouts: Sequence[TensorLayout],
+        outputs: Sequence[int],
+        stream: int,
     ) -> None:
-        decoder.run(inputs[:-1], inputs[-1].address, Results(*outputs), stream)
+        *head_outputs, geometry = inputs
+        decoder.run(head_outputs, geometry.address, Results(*outputs), stream)
 
     return launch
 
@@ -80,38 +81,48 @@ def _pooling(gpu: Gpu, spec: ModelSpec) -> Launch:
     pooling = spec.two_stage.pooling
 
     def launch(
-        inputs: Sequence[Tensor], layouts: Sequence[Layout], outputs: Sequence[int], stream: int
+        inputs: Sequence[Tensor],
+        layouts: Sequence[TensorLayout],
+        outputs: Sequence[int],
+        stream: int,
     ) -> None:
         maps = [
             FeatureMap(tensor.address, layout.shape, layout.channels_last)
             for tensor, layout in zip(inputs[1:], layouts[1:], strict=True)
         ]
+        rois, rois_per_image = inputs[0].address, layouts[0].shape[1]
         pooled = Tensor(outputs[0], inputs[-1].half)
-        roi_align(gpu, pooling, inputs[0].address, layouts[0].shape[1], maps, pooled, stream)
+        roi_align(gpu, pooling, rois, rois_per_image, maps, pooled, stream)
 
     return launch
 
 
 OPERATORS = {
     "EdgedetNMS": Operator(
-        ("int32", "float32", "float32", "int32"),
-        -1,
-        _nms_shapes,
-        lambda gpu, spec: _decoding(Decoder.for_detections(gpu, spec)),
+        output_types=RESULT_TYPES,
+        float32_input=-1,  # The geometry.
+        shapes=lambda spec, inputs: list(result_shapes(spec).values()),
+        prepare=lambda gpu, spec: _decoding(Decoder.for_detections(gpu, spec)),
     ),
     "EdgedetProposals": Operator(
-        ("int32", "float32"),
-        -1,
-        _proposal_shapes,
-        lambda gpu, spec: _decoding(Decoder.for_proposals(gpu, spec)),
+        output_types=("int32", "float32"),  # The count and the RoIs.
+        float32_input=-1,  # The geometry.
+        shapes=_proposal_shapes,
+        prepare=lambda gpu, spec: _decoding(Decoder.for_proposals(gpu, spec)),
     ),
-    "EdgedetRoiAlign": Operator(("last",), 0, _pooled_shapes, _pooling, reads_maps=True),
+    "EdgedetRoiAlign": Operator(
+        output_types=("last",),
+        float32_input=0,  # The RoIs.
+        shapes=_pooled_shapes,
+        prepare=_pooling,
+        reads_maps=True,
+    ),
 }
 
 
 def describe_nodes(model: ModelProto, spec: ModelSpec) -> None:
     """Give edgedet's nodes the attributes from which TensorRT's parser makes the plugins."""
-    from onnx.helper import make_attribute
+    from onnx.helper import make_attribute  # Running a plan starts sooner without onnx.
 
     attributes = {"plugin_version": VERSION, "plugin_namespace": "", "spec": spec.to_json()}
     for node in model.graph.node:
@@ -128,8 +139,14 @@ _owner = _Owner()
 
 @contextmanager
 def plugins_owned_by(gpu: Gpu, spec: ModelSpec) -> Iterator[None]:
-    """The plugins of an execution context made in this block allocate on `gpu`, and follow `spec`,
-    whose score threshold may differ from the plan's. Elsewhere they look after themselves."""
+    """Configure the plugins of each execution context that this thread makes in the block.
+
+    Outside such a block, a plugin makes a `Gpu` of its own and uses the spec in the plan.
+
+    Args:
+        gpu: Owns their memory, so that closing it frees that too.
+        spec: Replaces the plan's. Its score threshold may be higher.
+    """
     _owner.value = gpu, spec
     try:
         yield
@@ -139,7 +156,11 @@ def plugins_owned_by(gpu: Gpu, spec: ModelSpec) -> Iterator[None]:
 
 @cache
 def register_plugins(library: TensorRT) -> dict[str, Any]:
-    """Register the creators, once, and return them by name."""
+    """Register the plugins' creators with TensorRT, once, and return them by name.
+
+    Raises:
+        EdgedetError: This release of TensorRT does not work with the installed NumPy.
+    """
     api, plugin_class = library.api, _plugin_class(library)
     probe = _Fields(api, "ok")
     if probe.field.data.tobytes() != probe.data.tobytes():  # 10.3 repeats the first byte.
@@ -183,11 +204,14 @@ def _plugin_class(library: TensorRT) -> type:
         def __init__(self, name: str, spec: ModelSpec, gpu: Gpu | None = None) -> None:
             for base in bases:
                 base.__init__(self)
-            self._name, self._operator, self._spec, self._gpu = name, OPERATORS[name], spec, gpu
+            self._name = name
+            self._operator = OPERATORS[name]
+            self._spec = spec
+            self._gpu = gpu
             self._launch: Launch | None = None
             self._fields: _Fields | None = None
             self.plugin_name, self.plugin_version, self.plugin_namespace = name, VERSION, ""
-            self.num_outputs = len(self._operator.outputs)
+            self.num_outputs = len(self._operator.output_types)
             if library.release < (10, 4):
                 never_freed.append(self)
 
@@ -207,7 +231,7 @@ def _plugin_class(library: TensorRT) -> type:
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
             kinds = {"int32": api.int32, "float32": api.float32, "last": input_types[-1]}
-            return [kinds[name] for name in self._operator.outputs]
+            return [kinds[name] for name in self._operator.output_types]
 
         def get_output_shapes(self, inputs: Any, shape_inputs: Any, builder: Any) -> list[Any]:
             outputs = []
@@ -218,10 +242,12 @@ def _plugin_class(library: TensorRT) -> type:
             return outputs
 
         def supports_format_combination(self, position: int, tensors: Any, inputs: int) -> bool:
+            # `tensors` holds the `inputs` inputs, then the outputs. TensorRT has already settled
+            # those before `position`.
             types = [tensors[index].desc.type for index in range(position + 1)]
             if position >= inputs:
                 allowed = [self.get_output_data_types(types[:inputs])[position - inputs]]
-            elif position == self._operator.exact_input % inputs:
+            elif position == self._operator.float32_input % inputs:
                 allowed = [api.float32]
             elif position > 1 and self._operator.reads_maps:
                 allowed = [types[1]]  # The feature maps have one type.
@@ -257,7 +283,7 @@ def _plugin_class(library: TensorRT) -> type:
             halves = [tensor.type == api.float16 for tensor in described]
             maps = self._operator.reads_maps
             layouts = [
-                Layout(tuple(tensor.dims), maps and tensor.format == api.TensorFormat.HWC8)
+                TensorLayout(tuple(tensor.dims), maps and tensor.format == api.TensorFormat.HWC8)
                 for tensor in described
             ]
             self._prepared()(list(map(Tensor, inputs, halves)), layouts, outputs, stream)

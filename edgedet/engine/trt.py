@@ -21,11 +21,13 @@ from edgedet.errors import EdgedetError
 CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
 TITLES = {CLASSIC: "TensorRT", RTX: "TensorRT-RTX"}
 
-_SUPPORTED = {CLASSIC: ((10, 3), 11), RTX: ((1, 4), 1)}  # The oldest release, the newest major.
+_OLDEST_RELEASE = {CLASSIC: (10, 3), RTX: (1, 4)}
+_NEWEST_MAJOR = {CLASSIC: 11, RTX: 1}
 _log = logging.getLogger("edgedet.tensorrt")
 
 
 def installed_packages() -> list[str]:
+    """Return which of `CLASSIC` and `RTX` are installed, in that order, without importing them."""
     return [package for package in TITLES if find_spec(package.replace("-", "_"))]
 
 
@@ -35,6 +37,7 @@ def builder_package() -> str | None:
 
 
 def install_advice(package: str) -> str:
+    """Return a sentence on how to install `CLASSIC` or `RTX` on this machine."""
     if read_jetson():
         return f"Run `{INSTALL_JETPACK}`, and make the venv with --system-site-packages."
     driver = driver_version()
@@ -53,10 +56,12 @@ class TensorRT:
     """One of the two libraries. `api` is its module."""
 
     def __init__(self, package: str, api: Any) -> None:
-        self.package, self.api, self.version = package, api, api.__version__
+        self.package = package
+        self.api = api
+        self.version = api.__version__
         self.is_rtx = package == RTX
         self.release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
-        oldest, newest = _SUPPORTED[package]
+        oldest, newest = _OLDEST_RELEASE[package], _NEWEST_MAJOR[package]
         if self.release < oldest or self.release[0] > newest:
             fix = "Use JetPack 6.1 or later." if read_jetson() else install_advice(package)
             raise EdgedetError(
@@ -88,6 +93,11 @@ class TensorRT:
 
 @cache
 def load_tensorrt(package: str) -> TensorRT:
+    """Import `CLASSIC` or `RTX`, once.
+
+    Raises:
+        EdgedetError: It is missing, does not load, or is of a release that is not supported.
+    """
     try:
         return TensorRT(package, import_module(package.replace("-", "_")))
     except (ImportError, OSError) as problem:

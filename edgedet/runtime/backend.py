@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from edgedet.detections import Detections
 from edgedet.spec import ModelSpec
+
+
+class LayerTime(NamedTuple):
+    """How long one of the network's layers takes."""
+
+    name: str
+    precision: str  # Such as "fp16", or "" if the library does not say.
+    mean_ms: float
 
 
 class Backend(Protocol):
@@ -36,8 +44,8 @@ class Backend(Protocol):
     def time_stages(self, images: Sequence[Any]) -> dict[str, float]:
         """Run `detect` once, and return the milliseconds of each stage, in order."""
 
-    def time_layers(self, images: Sequence[Any], runs: int) -> list[tuple[str, str, float]]:
-        """Return the name, precision and mean milliseconds of each of the network's layers."""
+    def time_layers(self, images: Sequence[Any], runs: int) -> list[LayerTime]:
+        """Run the network `runs` times after a warm-up, and return each layer's mean time."""
 
     def close(self) -> None:
         """Free everything. A second call does nothing."""

@@ -18,6 +18,8 @@ from edgedet.spec import ModelSpec
 
 
 class CpuBackend(ABC):
+    """A `Backend` that letterboxes and decodes in NumPy. A subclass runs the network."""
+
     on_gpu = False
 
     def __init__(self, spec: ModelSpec, name: str) -> None:
@@ -33,10 +35,12 @@ class CpuBackend(ABC):
         """Run the graph on `_images` and `_geometry`, and return its outputs in order."""
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        return self._run(images)[0]
+        detections, _ = self._run(images)
+        return detections
 
     def time_stages(self, images: Sequence[np.ndarray]) -> dict[str, float]:
-        return self._run(images)[1]
+        _, stages_ms = self._run(images)
+        return stages_ms
 
     def run_network(self, images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._load(images)
@@ -73,7 +77,10 @@ class CpuBackend(ABC):
             results = list(map(self._postprocess.suppress, candidates))
             lap("nms")
         else:
-            results = [(b[:n].copy(), s[:n].copy(), k[:n].copy()) for n, b, s, k in rows]
+            results = [
+                (boxes[:count].copy(), scores[:count].copy(), labels[:count].copy())
+                for count, boxes, scores, labels in rows
+            ]
         return [Detections(*result, self.spec.classes) for result in results], stages_ms
 
 

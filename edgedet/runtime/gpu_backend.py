@@ -29,11 +29,18 @@ from edgedet.detections import Detections
 from edgedet.formats.model_file import output_shapes
 from edgedet.spec import ModelSpec
 
+RESULT_TYPES = ("int32", "float32", "float32", "int32")  # In the order of `result_shapes`.
+
 Enqueue = Callable[[int], object]  # Puts work on the stream that it is given.
 
 # Loading and freeing a network can wait for the whole GPU, which CUDA forbids while any thread
 # captures a graph. So these take turns. Replaying a graph does not need the lock.
 setup_lock = threading.RLock()
+
+
+def result_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of a batch's count, boxes, scores and labels, wherever NMS runs."""
+    return output_shapes(replace(spec, nms="plugin"))
 
 
 def head_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -45,6 +52,10 @@ class GpuBackend(ABC):
     """Runs in the CUDA context that was current when it was made, from any thread.
 
     A subclass sets itself up inside `with self._opening()`.
+
+    Args:
+        library: What runs the network, for `name`.
+        stream: The handle of the caller's CUDA stream, or None for one of its own.
     """
 
     on_gpu = True
@@ -56,7 +67,7 @@ class GpuBackend(ABC):
         self.name = f"{library} on {self.device.name}"
         self.uses_graph = False  # Whether a frame is one graph launch.
         self._callers_stream = stream
-        self._live: _Live | None = None
+        self._state: _GpuState | None = None
 
     @abstractmethod
     def _network(self, stream: int) -> Sequence[Tensor]:
@@ -74,16 +85,16 @@ class GpuBackend(ABC):
         return lambda stream: call("cuGraphLaunch", graph.handle, stream)
 
     @contextmanager
-    def _opening(self) -> Iterator[_Live]:
+    def _opening(self) -> Iterator[_GpuState]:
         """Allocate, let the caller load the network, then warm up and capture."""
         try:
             with setup_lock, self._gpu.current():
-                self._live = live = _Live(self._gpu, self.spec, self._callers_stream)
-                yield live
+                self._state = state = _GpuState(self._gpu, self.spec, self._callers_stream)
+                yield state
                 with self._loaded([]):
-                    self._enqueue(live.stream)
-                live.replay = self._capture(self._enqueue)
-                self.uses_graph = live.replay is not None
+                    self._enqueue(state.stream)
+                state.replay = self._capture(self._enqueue)
+                self.uses_graph = state.replay is not None
                 if not self.uses_graph:
                     self.name += ", with no CUDA graph"
         except BaseException:
@@ -91,42 +102,43 @@ class GpuBackend(ABC):
             raise
 
     @contextmanager
-    def _loaded(self, images: Sequence[Any], start: Resource | None = None) -> Iterator[_Live]:
+    def _loaded(self, images: Sequence[Any], start: Resource | None = None) -> Iterator[_GpuState]:
         """Load a batch, and wait at the end for all that was enqueued."""
-        live = self._live
-        assert live is not None
+        state = self._state
+        assert state is not None
         with self._gpu.current():
             try:
                 if start is not None:
-                    record(start, live.stream)
-                live.letterbox.load(images, live.stream)
-                yield live
+                    record(start, state.stream)
+                state.letterbox.load(images, state.stream)
+                yield state
             finally:  # After an error too: the GPU may still be reading the caller's frames.
-                call("cuStreamSynchronize", live.stream)
+                call("cuStreamSynchronize", state.stream)
 
     def _enqueue(
         self, stream: int, done: Callable[[str], None] = lambda stage: None
     ) -> Sequence[Tensor]:
-        live = self._live
-        assert live is not None
-        live.letterbox.run(stream)
+        """Enqueue a whole frame, calling `done` after each stage. Return what `_network` did."""
+        state = self._state
+        assert state is not None
+        state.letterbox.run(stream)
         done("letterbox")
         tensors = self._network(stream)
         done("network")
-        if live.decoder:
-            live.decoder.select(tensors, stream)
+        if state.decoder:
+            state.decoder.select(tensors, stream)
             done("decode")
-            live.decoder.suppress(live.letterbox.geometry, live.results, stream)
+            state.decoder.suppress(state.letterbox.geometry, state.results, stream)
             done("nms")
-        host = live.downloaded
-        call("cuMemcpyDtoHAsync", host.ctypes.data, live.results.counts, len(host), stream)
+        host = state.downloaded
+        call("cuMemcpyDtoHAsync", host.ctypes.data, state.results.counts, len(host), stream)
         done("download")
         return tensors
 
     def detect(self, images: Sequence[Any]) -> list[Detections]:
-        with self._loaded(images) as live:
-            (live.replay or self._enqueue)(live.stream)
-        counts, boxes, scores, labels = live.arrays
+        with self._loaded(images) as state:
+            (state.replay or self._enqueue)(state.stream)
+        counts, boxes, scores, labels = state.arrays
         return [
             Detections(
                 boxes[i, :n].copy(), scores[i, :n].copy(), labels[i, :n].copy(), self.spec.classes
@@ -137,36 +149,37 @@ class GpuBackend(ABC):
     def run_network(self, images: Sequence[Any]) -> Sequence[np.ndarray]:
         """A plan that keeps `decode.tensors` inside gives its count, boxes, scores and labels."""
         outputs = []
-        with self._loaded(images) as live:
-            tensors = self._enqueue(live.stream)
+        with self._loaded(images) as state:
+            tensors = self._enqueue(state.stream)
             for tensor, shape in zip(tensors, head_shapes(self.spec).values(), strict=False):
                 host = np.empty(shape, np.float16 if tensor.half else np.float32)
                 outputs.append(host)
                 source = tensor.address
-                call("cuMemcpyDtoHAsync", host.ctypes.data, source, host.nbytes, live.stream)
-        return outputs or [array.copy() for array in live.arrays]
+                call("cuMemcpyDtoHAsync", host.ctypes.data, source, host.nbytes, state.stream)
+        return outputs or [array.copy() for array in state.arrays]
 
     def time_stages(self, images: Sequence[Any]) -> dict[str, float]:
         """The times are those of CUDA events inside a second graph, so they hold no Python."""
-        live = self._live
-        assert live is not None
-        if live.timed is None:
-            inner = ("decode", "nms") if live.decoder else ()
+        state = self._state
+        assert state is not None
+        if state.timed is None:
+            inner = ("decode", "nms") if state.decoder else ()
             with setup_lock, self._loaded([]):
                 for stage in ("start", "upload", "letterbox", "network", *inner, "download"):
-                    live.events[stage] = self._gpu.event(timing=True)
+                    state.events[stage] = self._gpu.event(timing=True)
 
                 def timed(stream: int) -> None:
-                    record(live.events["upload"], stream)
-                    self._enqueue(stream, lambda stage: record(live.events[stage], stream))
+                    record(state.events["upload"], stream)
+                    self._enqueue(stream, lambda stage: record(state.events[stage], stream))
 
-                live.timed = (self.uses_graph and self._capture(timed)) or timed
-        with self._loaded(images, live.events["start"]):
-            live.timed(live.stream)
+                replay = self._capture(timed) if self.uses_graph else None
+                state.timed = replay or timed
+        with self._loaded(images, state.events["start"]):
+            state.timed(state.stream)
         with self._gpu.current():
             return {
                 stage: call("cuEventElapsedTime", before.handle, after.handle)
-                for (_, before), (stage, after) in pairwise(live.events.items())
+                for (_, before), (stage, after) in pairwise(state.events.items())
             }
 
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
@@ -180,35 +193,37 @@ class GpuBackend(ABC):
         pushed = attempt("cuCtxPushCurrent", self._gpu.context) is not None
         try:
             with setup_lock:
-                if self._live is not None:
-                    self._live.replay = self._live.timed = None  # Graphs go before their network.
+                if self._state is not None:
+                    self._state.replay = self._state.timed = None  # Graphs go before their network.
                 self._unload()
-                self._live = None
+                self._state = None
                 self._gpu.close()
         finally:
             if pushed:
                 attempt("cuCtxPopCurrent")
 
 
-class _Live:
-    """What an open back end holds."""
+class _GpuState:
+    """The stream, kernels' launchers and buffers that an open back end holds."""
 
     def __init__(self, gpu: Gpu, spec: ModelSpec, stream: int | None) -> None:
         gpu.load_kernels()
         self._own_stream = gpu.stream()
-        self.stream = int(self._own_stream) if stream is None else stream or LEGACY_STREAM
+        if stream is None:
+            self.stream = int(self._own_stream)
+        else:
+            self.stream = stream or LEGACY_STREAM  # The handle 0 means the default stream.
         self.letterbox = Letterbox(gpu, spec.preprocess, spec.batch)
         self.decoder = Decoder.for_detections(gpu, spec) if spec.nms == "runtime" else None
         # All results lie in one buffer, so that one copy downloads them.
-        rows = (spec.batch, spec.decode.selection.max_per_img)
-        layout = [("i4", rows[:1]), ("f4", (*rows, 4)), ("f4", rows), ("i4", rows)]
-        offsets, size = pack(4 * math.prod(shape) for _, shape in layout)
+        layout = list(zip(map(np.dtype, RESULT_TYPES), result_shapes(spec).values(), strict=True))
+        offsets, size = pack(kind.itemsize * math.prod(shape) for kind, shape in layout)
         self._results, self.downloaded = gpu.allocate(size), gpu.pinned(size)
         self.results = Results(*(int(self._results) + offset for offset in offsets))
         self.arrays: list[np.ndarray] = [
             np.ndarray(shape, kind, self.downloaded, offset)
             for (kind, shape), offset in zip(layout, offsets, strict=True)
         ]
-        self.replay: Enqueue | None = None
-        self.timed: Enqueue | None = None
+        self.replay: Enqueue | None = None  # Launches a frame's CUDA graph.
+        self.timed: Enqueue | None = None  # The same work, with an event after each stage.
         self.events: dict[str, Resource] = {}  # Each is recorded when its stage ends.

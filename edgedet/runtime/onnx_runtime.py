@@ -13,6 +13,7 @@ import numpy as np
 
 from edgedet.formats.model_file import input_shapes, output_shapes, uses_plugins
 from edgedet.onnx_setup import default_threads, fp16_is_wrong, load_onnxruntime
+from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.spec import ModelSpec
 
@@ -33,6 +34,8 @@ def open_session(
     """Load an edgedet graph of any precision and NMS mode. `model` is not changed.
 
     Args:
+        model: A graph, or the path of a file.
+        spec: Describes `model`.
         threads: By default, one for each core that this process may use.
         trace: The start of the name of a file in which to record each node's time.
     """
@@ -56,6 +59,7 @@ def open_session(
 
 
 def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
+    """Return the path or bytes of a graph that ONNX Runtime runs correctly on this CPU."""
     has_our_nodes = uses_plugins(spec)
     widen = spec.precision == "fp16" and fp16_is_wrong()
     if isinstance(model, Path) and not (has_our_nodes or widen or spec.precision == "int8"):
@@ -81,6 +85,8 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
 
 
 class OnnxBackend(CpuBackend):
+    """Runs an ONNX file. `spec` and `threads` are as in `open_session`."""
+
     def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
         super().__init__(spec, f"ONNX Runtime {load_onnxruntime().__version__} on the CPU")
         self._path, self._threads = path, threads
@@ -93,7 +99,7 @@ class OnnxBackend(CpuBackend):
         try:
             return open_session(self._path, self.spec, self._threads, trace=trace)
         except Exception as problem:
-            if not _about_the_graph(problem):
+            if not _is_library_error(problem):
                 raise
             raise failure(self._path, problem) from None
 
@@ -101,34 +107,35 @@ class OnnxBackend(CpuBackend):
         try:
             return self._session.run(self._outputs, self._feed)
         except Exception as problem:
-            if not _about_the_graph(problem):
+            if not _is_library_error(problem):
                 raise
             raise failure(self._path, problem) from None
 
-    def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[tuple[str, str, float]]:
+    def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[LayerTime]:
         self._load(images)
         with tempfile.TemporaryDirectory() as folder:
             session = self._open(Path(folder) / "trace")
             for _ in range(runs + 1):
                 session.run(self._outputs, self._feed)
             events = json.loads(Path(session.end_profiling()).read_bytes())
-        warm = min(e["ts"] + e["dur"] for e in events if e["name"] == "model_run")
+        # Each event has a start, "ts", and a duration, "dur", in microseconds.
+        warm_up_end = min(e["ts"] + e["dur"] for e in events if e["name"] == "model_run")
         layers: dict[tuple[str, str], float] = defaultdict(float)
         for event in events:
-            if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
+            if event["name"].endswith("_kernel_time") and event["ts"] >= warm_up_end:
                 details = event["args"]
                 name = f"{event['name'].removesuffix('_kernel_time')} ({details['op_name']})"
                 tensors = details.get("input_type_shape") or details.get("output_type_shape")
                 kind = next(iter(tensors[0])) if tensors else ""
                 layers[name, _PRECISIONS.get(kind, kind)] += event["dur"] / 1000 / runs
-        return [(*layer, mean_ms) for layer, mean_ms in layers.items()]
+        return [LayerTime(name, precision, ms) for (name, precision), ms in layers.items()]
 
     def close(self) -> None:
         self._session, self._feed = None, {}
         super().close()
 
 
-def _about_the_graph(problem: Exception) -> bool:
+def _is_library_error(problem: Exception) -> bool:
     """ONNX Runtime's and protobuf's exceptions have no base class of their own."""
     garbled = isinstance(problem, UnicodeDecodeError)  # The message quotes a damaged name.
     return garbled or type(problem).__module__.startswith(("onnxruntime", "google.protobuf"))

@@ -35,7 +35,12 @@ def pool_rois(pooling: RoiPooling, rois: Tensor, maps: Sequence[Tensor]) -> Tens
     for level, stride in enumerate(pooling.strides):
         chosen = torch.nonzero(levels == level)[:, 0]
         part = roi_align(
-            maps[level].float(), indexed[chosen], size, 1 / stride, pooling.sampling_ratio, True
+            maps[level].float(),
+            indexed[chosen],
+            output_size=size,
+            spatial_scale=1 / stride,
+            sampling_ratio=pooling.sampling_ratio,
+            aligned=True,
         )
         pooled.index_copy_(0, chosen, part.to(pooled.dtype))
     return pooled

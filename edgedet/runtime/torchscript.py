@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from edgedet.formats.model_file import check_outputs, check_shapes, damaged
+from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import ModelSpec
@@ -43,6 +44,8 @@ def run_module(
     """Return `spec.decode.tensors` for a batch. Only a two-stage model needs the two functions.
 
     Args:
+        images: (B, 3, H, W) float32, letterboxed and normalised.
+        geometry: (B, 4) float32, a row of `Preprocess.geometry` for each image.
         propose: (logits, deltas, geometry) -> count (B,) int32, rois (B, R, 4) float32.
         pool: (rois, feature maps) -> (B * R, C, S, S).
     """
@@ -53,13 +56,15 @@ def run_module(
     if len(maps) < len(spec.two_stage.pooling.strides):
         raise RuntimeError("it has fewer feature maps than its spec")
     count, rois = propose(logits, deltas, geometry)
-    carry = images.new_zeros(1)
+    carry = images.new_zeros(1)  # What a cascade's stages pass on, beside the RoIs.
     for stage in range(spec.two_stage.stages - 1):
         rois, carry = getattr(module, f"stage{stage}")(pool(rois, maps), rois, geometry, carry)
     return tuple(module.finish(pool(rois, maps), rois, count, carry))
 
 
 class TorchScriptBackend(CpuBackend):
+    """Runs a TorchScript file in FP32, on `threads` threads or as many as PyTorch is set to."""
+
     def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
         super().__init__(spec, f"TorchScript (PyTorch {torch.__version__}) on the CPU")
         self._path, self._threads = path, threads
@@ -92,6 +97,7 @@ class TorchScriptBackend(CpuBackend):
         rois = torch.zeros(batch, decode.selection.max_per_img, 4, dtype=torch.float32)
         for slot, (height, width, _, _) in enumerate(geometry.tolist()):
             outputs = logits[slot].numpy(), deltas[slot].numpy()
+            # A scale of 1: RoIs stay in the network's pixels.
             boxes = self._proposals(outputs, (height, width, 1, 1))[0]
             count[slot] = len(boxes)
             rois[slot, : len(boxes)] = torch.from_numpy(boxes)
@@ -110,7 +116,7 @@ class TorchScriptBackend(CpuBackend):
         finally:
             torch.set_num_threads(before)
 
-    def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[tuple[str, str, float]]:
+    def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[LayerTime]:
         self._load(images)
         return time_operators(self._forward, runs, "fp32")
 
@@ -121,10 +127,15 @@ class TorchScriptBackend(CpuBackend):
 
 def time_operators(
     forward: Callable[[], object], runs: int, precision: str, *, on_gpu: bool = False
-) -> list[tuple[str, str, float]]:
+) -> list[LayerTime]:
     """Time the outermost PyTorch operators of `forward`, as `Backend.time_layers` returns them.
 
     A trace keeps no layer names at run time, so each is named by its place and input shapes.
+
+    Args:
+        forward: Runs the network once. It is called to warm up, and then `runs` times.
+        precision: Reported for every operator.
+        on_gpu: Whether to take the GPU's time in place of the CPU's.
     """
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
@@ -139,7 +150,10 @@ def time_operators(
 
     def operators(event: Any) -> Iterator[Any]:
         for child in event.cpu_children:
-            yield from [child] if "::" in child.name else operators(child)
+            if "::" in child.name:  # An operator, such as aten::conv2d.
+                yield child
+            else:
+                yield from operators(child)
 
     for run in (event for event in profiler.events() if event.name == "edgedet run"):
         for place, event in enumerate(operators(run)):
@@ -147,4 +161,4 @@ def time_operators(
             name = f"{place} {event.name.partition('::')[2].lstrip('_')} {shapes}".strip()
             micros = event.device_time_total if on_gpu else event.cpu_time_total
             layers[name] = layers.get(name, 0.0) + micros / 1000 / runs
-    return [(name, precision, mean_ms) for name, mean_ms in layers.items()]
+    return [LayerTime(name, precision, mean_ms) for name, mean_ms in layers.items()]

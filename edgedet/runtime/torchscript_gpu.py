@@ -21,6 +21,7 @@ from edgedet.formats.model_file import (
     damaged,
     input_shapes,
 )
+from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.gpu_backend import Enqueue, GpuBackend, setup_lock
 from edgedet.runtime.torchscript import load_module, run_module, time_operators
 from edgedet.spec import ModelSpec
@@ -35,6 +36,8 @@ _FIRST_CUDNN_INPUT = 9
 
 
 class TorchScriptGpuBackend(GpuBackend):
+    """Runs a TorchScript file in the GPU's primary context, on `stream` or one of its own."""
+
     def __init__(self, path: Path, spec: ModelSpec, *, stream: int | None = None) -> None:
         require_gpu(f"Running {path} with CUDA")
         super().__init__(spec, f"TorchScript (PyTorch {torch.__version__})", stream)
@@ -47,18 +50,19 @@ class TorchScriptGpuBackend(GpuBackend):
         self._module: Any = None
         self._outputs: Sequence[torch.Tensor] = ()
         self._torch_stream: Resource | None = None
-        with self._opening() as live:
+        with self._opening() as state:
             idle = _idle_streams[self.device.ordinal]
             self._torch_stream = idle.pop() if idle else self._gpu.stream(owned=False)
             if spec.two_stage:
                 self._proposals = Decoder.for_proposals(self._gpu, spec)
-            with _on(self._device, int(self._torch_stream)), self._explaining():
+            with _on_stream(self._device, int(self._torch_stream)), self._explaining():
                 self._module = load_module(path, self._device)
                 fix_cudnn_settings(self._module)
-                self._images = self._view(live.letterbox.images, input_shapes(spec)["images"])
-                self._geometry = self._view(live.letterbox.geometry, (spec.batch, 4))
+                self._images = self._view(state.letterbox.images, input_shapes(spec)["images"])
+                self._geometry = self._view(state.letterbox.geometry, (spec.batch, 4))
 
     def _view(self, address: int, shape: tuple[int, ...]) -> torch.Tensor:
+        """Wrap float32 GPU memory as a tensor, with no copy."""
         interface = {"shape": shape, "typestr": "<f4", "data": (address, False), "version": 2}
         memory = SimpleNamespace(__cuda_array_interface__=interface)
         return torch.as_tensor(memory, device=self._device)
@@ -68,13 +72,16 @@ class TorchScriptGpuBackend(GpuBackend):
         own = int(self._torch_stream)
         self._gpu.wait(own, stream)
         try:
-            with setup_lock, _on(self._device, own):  # cuDNN's timing waits for the whole GPU.
+            with (
+                setup_lock,
+                _on_stream(self._device, own),
+            ):  # cuDNN's timing waits for the whole GPU.
                 outputs = self._forward()
         finally:
             self._gpu.wait(stream, own)
         check_outputs(self._path, (output.shape for output in outputs), self.spec)
         self._outputs = outputs  # The kernels read them after this has returned.
-        return list(map(_tensor, outputs))
+        return list(map(_kernel_tensor, outputs))
 
     def _forward(self) -> list[torch.Tensor]:
         # The JIT's optimiser compiles on later calls, which a capture does not allow.
@@ -116,29 +123,34 @@ class TorchScriptGpuBackend(GpuBackend):
         rois = geometry.new_empty(batch, decode.selection.max_per_img, 4)
         inputs = _readable(logits), _readable(deltas)
         results = Results(count.data_ptr(), rois.data_ptr())
-        tensors = list(map(_tensor, inputs))
+        tensors = list(map(_kernel_tensor, inputs))
         self._proposals.run(tensors, geometry.data_ptr(), results, int(self._torch_stream))
         return count, rois
 
     def _pool(self, rois: torch.Tensor, maps: Sequence[torch.Tensor]) -> torch.Tensor:
         assert self.spec.two_stage and self._torch_stream
         pooling, rois = self.spec.two_stage.pooling, rois.float().contiguous()
-        last = [level.is_contiguous(memory_format=torch.channels_last) for level in maps]
-        maps = [
-            level if keep else level.contiguous() for level, keep in zip(maps, last, strict=True)
-        ]
-        levels = [FeatureMap(m.data_ptr(), m.shape, c) for m, c in zip(maps, last, strict=True)]
-        (batch, count, _), size = rois.shape, pooling.output_size
+        levels = []
+        packed_maps = []  # Keeps any copies alive until the kernel is enqueued.
+        for feature_map in maps:
+            channels_last = feature_map.is_contiguous(memory_format=torch.channels_last)
+            packed = feature_map if channels_last else feature_map.contiguous()
+            packed_maps.append(packed)
+            levels.append(FeatureMap(packed.data_ptr(), packed.shape, channels_last))
+        batch, count, _ = rois.shape
+        size = pooling.output_size
         pooled = maps[0].new_empty(batch * count, maps[0].shape[1], size, size)
         stream = int(self._torch_stream)
-        roi_align(self._gpu, pooling, rois.data_ptr(), count, levels, _tensor(pooled), stream)
+        roi_align(
+            self._gpu, pooling, rois.data_ptr(), count, levels, _kernel_tensor(pooled), stream
+        )
         return pooled
 
     def _capture(self, enqueue: Enqueue) -> Enqueue | None:
         """PyTorch must do the capturing, so that its allocator keeps the graph's memory."""
         assert self._torch_stream is not None
         own, graph = int(self._torch_stream), torch.cuda.CUDAGraph()
-        with _on(self._device, own):
+        with _on_stream(self._device, own):
             enqueue(own)  # cuDNN's choices and cuBLAS's handles belong to the calling thread.
             call("cuStreamSynchronize", own)
             graph.capture_begin(capture_error_mode="relaxed")
@@ -153,16 +165,16 @@ class TorchScriptGpuBackend(GpuBackend):
         device = self._device
 
         def replay(stream: int) -> None:
-            with _on(device, stream):
+            with _on_stream(device, stream):
                 graph.replay()
 
         return replay
 
-    def time_layers(self, images: Sequence[Any], runs: int) -> list[tuple[str, str, float]]:
-        with self._loaded(images) as live:
-            live.letterbox.run(live.stream)
+    def time_layers(self, images: Sequence[Any], runs: int) -> list[LayerTime]:
+        with self._loaded(images) as state:
+            state.letterbox.run(state.stream)
             return time_operators(
-                lambda: self._network(live.stream), runs, self.spec.precision, on_gpu=True
+                lambda: self._network(state.stream), runs, self.spec.precision, on_gpu=True
             )
 
     def _unload(self) -> None:
@@ -188,7 +200,7 @@ def fix_cudnn_settings(module: Any) -> None:
                     traced.replaceInput(place, graph.insertConstant(value))
 
 
-def _on(device: torch.device, stream: int) -> AbstractContextManager[None]:
+def _on_stream(device: torch.device, stream: int) -> AbstractContextManager[None]:
     """Make `stream` PyTorch's current one."""
     if stream == LEGACY_STREAM:
         return torch.cuda.stream(torch.cuda.default_stream(device))
@@ -196,8 +208,9 @@ def _on(device: torch.device, stream: int) -> AbstractContextManager[None]:
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` as the kernels read it: contiguous, and float16 or float32."""
     return (tensor if tensor.dtype == torch.float16 else tensor.float()).contiguous()
 
 
-def _tensor(tensor: torch.Tensor) -> Tensor:
+def _kernel_tensor(tensor: torch.Tensor) -> Tensor:
     return Tensor(tensor.data_ptr(), tensor.dtype == torch.float16)

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from support.gpu import GpuArray, assert_same_boxes, free_bytes, on_shim
 
-from edgedet.cuda import driver as cuda
+from edgedet.cuda import driver
 from edgedet.cuda.driver import Gpu, Tensor, call, using_gpu
 from edgedet.cuda.versions import bindings_major
 from edgedet.engine import check_process
 from edgedet.errors import EdgedetError
-from edgedet.runtime import gpu_backend as backend_module
+from edgedet.runtime import gpu_backend
 from edgedet.runtime.gpu_backend import GpuBackend
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.postprocess import Postprocessor
@@ -83,16 +83,16 @@ def test_full_short_and_blank_batches(capturable):
 
 
 def test_a_frame_is_one_upload_and_one_graph_launch(monkeypatch):
-    names, driver = [], cuda.driver()
+    names, bindings = [], driver.driver()
 
     class Spy:
         def __getattr__(self, name):
             names.append(name)
-            return getattr(driver, name)
+            return getattr(bindings, name)
 
     with closing(Identity()) as backend:
         backend.detect([noise(0)])
-        monkeypatch.setattr(cuda, "driver", Spy)
+        monkeypatch.setattr(driver, "driver", Spy)
         backend.detect([noise(0)])
         work = [n for n in names if any(w in n for w in ("Launch", "Memcpy", "Alloc", "Synch"))]
     upload = [] if backend.device.integrated else ["cuMemcpyHtoDAsync"]
@@ -122,7 +122,7 @@ def test_waits_for_the_stream_that_fills_a_gpu_array(gpu, named):
     array, source = GpuArray(gpu, image * 0), gpu.pinned(image.size)
     source[:] = image.ravel()
     with closing(Identity()) as backend:
-        stream = int(producer) if named else cuda.LEGACY_STREAM
+        stream = int(producer) if named else driver.LEGACY_STREAM
         call("cuMemcpyHtoDAsync", array.address, source.ctypes.data, image.size, stream)
         array.__cuda_array_interface__["stream"] = stream if named else None
         check(backend, [image], [array])
@@ -136,10 +136,10 @@ def test_runs_on_the_callers_stream(gpu, monkeypatch, default):
         launches.extend(arguments[1:] if name == "cuGraphLaunch" else ())
         return call(name, *arguments)
 
-    monkeypatch.setattr(backend_module, "call", spy)
+    monkeypatch.setattr(gpu_backend, "call", spy)
     with closing(Identity(stream=0 if default else int(stream))) as backend:
         check(backend, [noise(0)])
-    assert launches == [cuda.LEGACY_STREAM if default else int(stream)]
+    assert launches == [driver.LEGACY_STREAM if default else int(stream)]
     call("cuStreamSynchronize", int(stream))  # It is still the caller's.
 
 

@@ -10,8 +10,7 @@ import pytest
 from support.heads import dense_decode, head_spec
 
 from edgedet.cuda.driver import call
-from edgedet.engine import plan_backend as plan
-from edgedet.engine import trt
+from edgedet.engine import plan_backend, trt
 from edgedet.formats.model_file import input_shapes, output_shapes
 from edgedet.runtime.gpu_backend import head_shapes
 
@@ -59,10 +58,10 @@ def open_plan(monkeypatch, tmp_path, outputs):
         Runtime=lambda _: SimpleNamespace(deserialize_cuda_engine=load),
     )
     library = trt.TensorRT(trt.CLASSIC, api)
-    monkeypatch.setattr(plan, "_library_for", lambda *_: library)
-    monkeypatch.setattr(plan, "register_plugins", lambda _: None)
+    monkeypatch.setattr(plan_backend, "_library_for", lambda *_: library)
+    monkeypatch.setattr(plan_backend, "register_plugins", lambda _: None)
     (tmp_path / "m.plan").touch()
-    return closing(plan.PlanBackend(tmp_path / "m.plan", SPEC))
+    return closing(plan_backend.PlanBackend(tmp_path / "m.plan", SPEC))
 
 
 def test_a_plugin_plan_gives_its_heads_outputs(monkeypatch, tmp_path):

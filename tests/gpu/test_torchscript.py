@@ -47,11 +47,11 @@ def test_convolutions_are_timed_and_use_no_tf32_whatever_their_trace_says(tmp_pa
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs PyTorch 2.9")
 def test_a_run_works_beside_the_host_programs_fp32_precision(monkeypatch):
-    from edgedet.runtime import torchscript_gpu as torchscript
+    from edgedet.runtime import torchscript_gpu
 
-    backend = object.__new__(torchscript.TorchScriptGpuBackend)  # Opening one needs a GPU.
+    backend = object.__new__(torchscript_gpu.TorchScriptGpuBackend)  # Opening one needs a GPU.
     backend._module = backend.spec = backend._images = backend._geometry = backend._path = None
-    monkeypatch.setattr(torchscript, "run_module", lambda *_: [torch.ones(1)])
+    monkeypatch.setattr(torchscript_gpu, "run_module", lambda *_: [torch.ones(1)])
     settings = torch.backends.cudnn.conv
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:

@@ -97,7 +97,7 @@ def try_building(monkeypatch, version, precision, reasons):
         raise builder._build_error(library, Path("m.onnx"), spec)
 
     monkeypatch.setattr(builder, "_build", build)
-    return *builder._build_either_way(library, None, Path("m.onnx"), spec, False), tries
+    return *builder._build_with_fallback(library, None, Path("m.onnx"), spec, False), tries
 
 
 def test_tensorrt_10_gets_a_second_try_and_the_note_gives_the_reason(monkeypatch):

@@ -44,3 +44,21 @@ def test_a_peer_with_other_boxes_fails_the_run(benchmark, monkeypatch):
     monkeypatch.setattr(StockPipeline, "__call__", moved)
     status, row = benchmark("--device", "cpu")
     assert status == 1 and "missing" in row["problem"]
+
+
+def test_the_report_replaces_only_an_earlier_report(benchmark, tmp_path, monkeypatch, capsys):
+    from benchmarks import cli
+
+    ran = []
+    monkeypatch.setitem(cli.GROUPS, "empty", ((), lambda bench: ran.append(bench) or ()))
+    report = tmp_path / "rows.json"
+    words = ["empty", "--device", "cpu", "--json", str(report)]
+    assert cli.main(words) == cli.main([*words, "--scale", "0.5"]) == 0
+    assert json.loads(report.read_text())["machine"]["scale"] == 0.5
+    assert list(tmp_path.iterdir()) == [report]
+
+    report.write_text('{"images": []}')
+    with pytest.raises(SystemExit):
+        cli.main(words)
+    assert "not a benchmark report" in capsys.readouterr().err
+    assert report.read_text() == '{"images": []}' and len(ran) == 2

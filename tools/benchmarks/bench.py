@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +29,8 @@ from edgedet.spec import Precision, Size
 
 TORCHVISION = "torchvision"  # The model whose weights are those of torchvision's RetinaNet-R50.
 FRAME_SIZE = (1080, 1920)
+_STRIDE = 32  # Inputs are padded to a multiple of this.
+_TURN_S = 0.2  # How long one contestant runs before the next one's turn.
 
 
 class Bench:
@@ -52,12 +55,14 @@ class Bench:
     def time(
         self, *contestants: Callable[[Any], object], inputs: Sequence[Any] = ()
     ) -> list[float]:
-        return in_turn(contestants, inputs or self.frames, self.rounds, 0.2 * self.scale)
+        """Return each contestant's median milliseconds on `inputs`, by default the frames."""
+        return in_turn(contestants, inputs or self.frames, self.rounds, _TURN_S * self.scale)
 
     def size(self, name: str) -> Size:
         """Return an input size that a 16:9 frame fills."""
         width = round((512 if name == "nano" else 1333) * self.scale)
-        return -(-width * 9 // 16 // 32) * 32, width
+        height = math.ceil(width * 9 / 16 / _STRIDE) * _STRIDE
+        return height, width
 
     @cached_property
     def images(self) -> Path:
@@ -94,7 +99,9 @@ class Bench:
         return str(config), checkpoint
 
     def export(self, name: str, suffix: str, precision: Precision, *, plain: bool = False) -> Path:
-        file = self.folder / f"{name}-{precision}{'-plain' * plain}.{suffix}"
+        """Return an "onnx" or "torchscript" file. A `plain` one has no graph rewrites."""
+        tag = "-plain" if plain else ""
+        file = self.folder / f"{name}-{precision}{tag}.{suffix}"
         if not file.exists():
             # Seeded weights have no accuracy to protect, so every layer is quantized.
             int8 = Int8Options(calib=self.images, max_drop=100) if precision == "int8" else None
@@ -118,7 +125,8 @@ class Bench:
         if self.backend == "onnx":
             return exported
         bare = bare or plain or rtx
-        plan = exported.with_suffix(f".{load_builder().package}{'.bare' * bare}.plan")
+        tag = ".bare" if bare else ""
+        plan = exported.with_suffix(f".{load_builder().package}{tag}.plan")
         if not plan.exists():
             build_plan(exported, plan, nms="runtime" if bare else None)
         return plan

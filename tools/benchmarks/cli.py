@@ -16,11 +16,12 @@ import torch
 from benchmarks import command_rows, pipeline_rows, stage_rows, training_rows
 from benchmarks.bench import Bench
 from benchmarks.measure import Row
-from edgedet import __version__
+from edgedet import __version__, output_kinds
 from edgedet.analysis.profiling.sensors import Monitor
 from edgedet.analysis.profiling.table import figure
 from edgedet.engine.builder import builder_available
-from edgedet.files import atomic_write
+from edgedet.errors import EdgedetError
+from edgedet.files import atomic_write, require_output
 
 CPU, GPU = "cpu", "cuda"
 # Name -> the devices on which it runs by default, and its function.
@@ -55,24 +56,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     monitor = Monitor(on_gpu=False)
     monitor.sample()
     machine = {"cpu": monitor.conditions().device, "threads": args.threads}
-    machine |= {"gpu": torch.cuda.get_device_name()} if args.device == GPU else {}
+    if args.device == GPU:
+        machine["gpu"] = torch.cuda.get_device_name()
     machine |= {"edgedet": __version__, "torch": str(torch.__version__), "scale": args.scale}
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
-    print(
-        "\n| Ours / the peer | Ours, ms | Peer, ms | Speed-up | Target | Check |\n"
-        + "| --- " * 6
-        + "|"
-    )
+    print("\n| Ours / the peer | Ours, ms | Peer, ms | Speed-up | Target | Check |")
+    print("| --- | --- | --- | --- | --- | --- |")
     rows: list[Row] = []
     failed: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
-        settings = {
-            key: vars(args)[key] for key in ("device", "backend", "threads", "rounds", "scale")
-        }
-        bench = Bench(args.work_dir or Path(scratch), **settings)
+        bench = Bench(
+            args.work_dir or Path(scratch),
+            device=args.device,
+            backend=args.backend,
+            threads=args.threads,
+            rounds=args.rounds,
+            scale=args.scale,
+        )
         for group in args.groups:
+            _, measure = GROUPS[group]
             try:
-                for row in GROUPS[group][1](bench):
+                for row in measure(bench):
                     rows.append(row)
                     print(_line(row), flush=True)
             except Exception:  # The other groups are still worth their time on the machine.
@@ -83,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json:
         results = [{**asdict(row), "value": row.value, "met": row.met} for row in rows]
         report = {"format": 1, "machine": machine, "rows": results, "failed": failed}
-        with atomic_write(args.json) as temporary:
+        with atomic_write(args.json, output_kinds.BENCHMARK) as temporary:
             temporary.write_text(json.dumps(report, indent=1) + "\n")
     return int(bool(failed) or any(row.problem for row in rows))
 
@@ -98,13 +102,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="turns that each side takes (default 5)")
     add("--scale", type=float, default=1.0, help="shrink the models' inputs, for a trial run")
     add("--work-dir", type=Path, help="keep the models here, and use those that are here")
-    add("--json", type=Path, metavar="FILE", help="also write the rows here")
+    add("--json", metavar="FILE", help="also write the rows here")
     args = parser.parse_intermixed_args(argv)
     on_gpu = args.device == GPU
     args.groups = args.groups or [name for name in GROUPS if args.device in GROUPS[name][0]]
-    best = "plan" if on_gpu and builder_available() else "torchscript" if on_gpu else "onnx"
-    args.backend = args.backend or best
-    if unknown := set(args.groups) - (GROUPS.keys() - (_CPU_ONLY if on_gpu else set())):
+    args.backend = args.backend or _best_backend(on_gpu)
+    runnable = GROUPS.keys() - _CPU_ONLY if on_gpu else set(GROUPS)
+    if unknown := set(args.groups) - runnable:
         parser.error(f"there is no group {min(unknown)} on {args.device}")
     if on_gpu and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA GPU")
@@ -112,7 +116,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"the back end {args.backend} does not run on {args.device}")
     if min(args.threads, args.rounds) < 1 or not 0.1 <= args.scale <= 1:
         parser.error("--threads and --rounds must be 1 or more, and --scale 0.1 to 1")
+    if args.json:
+        try:
+            require_output(args.json, [], output_kinds.BENCHMARK)
+        except EdgedetError as error:
+            parser.error(str(error))
     return args
+
+
+def _best_backend(on_gpu: bool) -> str:
+    if not on_gpu:
+        return "onnx"
+    return "plan" if builder_available() else "torchscript"
 
 
 def _line(row: Row) -> str:

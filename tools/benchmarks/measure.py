@@ -23,6 +23,8 @@ _TESTS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One line of the benchmark's table."""
+
     name: str
     ours_ms: float
     peer_ms: float | None = None
@@ -39,7 +41,8 @@ class Row:
     def met(self) -> bool | None:
         if self.target is None:
             return None
-        return not self.problem and _TESTS[self.target[0]](self.value, self.target[1])
+        comparison, bound = self.target
+        return not self.problem and _TESTS[comparison](self.value, bound)
 
 
 def in_turn(
@@ -51,6 +54,11 @@ def in_turn(
     """Return each one's median milliseconds. A call must return only when its work is done.
 
     They take turns, so that a change in the machine's load or clocks reaches all of them.
+
+    Args:
+        inputs: Each call gets the next of these, round and round.
+        rounds: How many turns each contestant takes, after one to warm up.
+        turn_s: The least number of seconds in a turn.
     """
     times: list[list[float]] = [[] for _ in contestants]
     feeds = [cycle(inputs) for _ in contestants]

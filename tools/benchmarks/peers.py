@@ -26,8 +26,11 @@ Network = Callable[[Tensor], Sequence[Tensor]]  # From normalised images to logi
 
 
 def torchvision_model(kind: str, long_side: int) -> nn.Module:
+    """Return an untrained R50 "retinanet" or "fasterrcnn" that resizes to `long_side` pixels."""
     build = getattr(detection, f"{kind}_resnet50_fpn")
-    classes = len(CLASSES) + (kind == "fasterrcnn")  # It counts the background.
+    classes = len(CLASSES)
+    if kind == "fasterrcnn":
+        classes += 1  # It counts the background.
     sizes = {"min_size": long_side * 800 // 1333, "max_size": long_side}
     return build(weights=None, weights_backbone=None, num_classes=classes, **sizes).eval()
 

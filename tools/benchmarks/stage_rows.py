@@ -14,7 +14,7 @@ from benchmarks.measure import Row, agreement, compared
 from benchmarks.peers import StockPipeline, load_network
 from benchmarks.seeded import SCORE_THR, shift_for
 from edgedet import Detections
-from edgedet.cuda import driver as cuda
+from edgedet.cuda import driver
 from edgedet.cuda.decode import Decoder, Results
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import ModelSpec
@@ -74,11 +74,13 @@ def decode_and_nms(bench: Bench) -> Iterator[Row]:
         for level in levels:
             level += shift_for(level, wanted // len(levels))
         count = int((outputs[0].float().sigmoid() > SCORE_THR).sum())
-        with (_on_gpu if bench.on_gpu else _on_cpu)(spec, outputs) as (run, result):
+        decoding = _on_gpu if bench.on_gpu else _on_cpu
+        with decoding(spec, outputs) as (run, result):
             ours_ms, peer_ms = bench.time(
                 lambda _: run(), lambda _: stock.decode(outputs, geometry)
             )
-            ours_ms /= _LAUNCHES if bench.on_gpu else 1
+            if bench.on_gpu:
+                ours_ms /= _LAUNCHES
             pair = stock.decode(outputs, geometry), result()
         # Half logits tie, and topk breaks ties as it likes.
         verdict = compared([pair], detector, bench.precision)
@@ -115,9 +117,9 @@ def _on_gpu(spec: ModelSpec, outputs: Sequence[Tensor]) -> _Decoding:
     count, labels = (torch.zeros(n, dtype=torch.int32, device=device) for n in (1, rows))
     boxes, scores = torch.zeros(rows, 4, device=device), torch.zeros(rows, device=device)
     results = Results(*(tensor.data_ptr() for tensor in (count, boxes, scores, labels)))
-    tensors = [cuda.Tensor(x.data_ptr(), x.dtype == torch.float16) for x in outputs]
+    tensors = [driver.Tensor(x.data_ptr(), x.dtype == torch.float16) for x in outputs]
     torch.cuda.synchronize()
-    gpu = cuda.Gpu()
+    gpu = driver.Gpu()
     with gpu.current():
         decoder, stream = Decoder.for_detections(gpu, spec), gpu.stream()
 
@@ -125,14 +127,14 @@ def _on_gpu(spec: ModelSpec, outputs: Sequence[Tensor]) -> _Decoding:
             decoder.run(tensors, geometry.data_ptr(), results, on)
 
         enqueue(int(stream))  # Loads the kernels, which a capture does not allow.
-        cuda.call("cuStreamSynchronize", int(stream))
+        driver.call("cuStreamSynchronize", int(stream))
         graph = gpu.capture(enqueue)
         assert graph is not None
 
         def run() -> None:
             for _ in range(_LAUNCHES):
-                cuda.call("cuGraphLaunch", graph.handle, int(stream))
-            cuda.call("cuStreamSynchronize", int(stream))
+                driver.call("cuGraphLaunch", graph.handle, int(stream))
+            driver.call("cuStreamSynchronize", int(stream))
 
         def result() -> Detections:
             found = [tensor[: int(count)].cpu().numpy() for tensor in (boxes, scores, labels)]

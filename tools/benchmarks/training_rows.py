@@ -42,9 +42,14 @@ _SGD = {"lr": 1e-6, "momentum": 0.9, "weight_decay": 1e-4}
 
 def training_step(bench: Bench) -> Iterator[Row]:
     """One side runs after the other: in short turns, each would find its batches already loaded."""
-    batch, workers = (8, min(os.cpu_count() or 1, 8)) if bench.on_gpu else (2, 0)
-    warm_up, timed = (3 * workers, 10 * bench.rounds) if bench.on_gpu else (1, bench.rounds)
-    folder, times_ms, losses = _write_dataset(bench.folder / "dataset"), [], []
+    if bench.on_gpu:
+        batch, workers = 8, min(os.cpu_count() or 1, 8)
+        warm_up, timed = 3 * workers, 10 * bench.rounds
+    else:
+        batch, workers = 2, 0
+        warm_up, timed = 1, bench.rounds
+    folder = _write_dataset(bench.folder / "dataset")
+    times_ms, losses = [], []
     for side in (_ours, _reference):
         steps = side(bench, folder, batch, workers, warm_up + timed)
         float(list(islice(steps, warm_up))[-1])  # Reading a loss waits for the GPU.
@@ -135,20 +140,22 @@ def _reference(
 class _Coco(Dataset):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._notes: list[list[dict]] = [[] for _ in range(_IMAGES)]
-        for note in json.loads((folder / "train.json").read_text())["annotations"]:
-            self._notes[note["image_id"]].append(note)
+        self._annotations: list[list[dict]] = [[] for _ in range(_IMAGES)]
+        for annotation in json.loads((folder / "train.json").read_text())["annotations"]:
+            self._annotations[annotation["image_id"]].append(annotation)
 
     def __len__(self) -> int:
         return _IMAGES
 
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         image = Image.open(self._folder / "train" / f"{index}.jpg").convert("RGB")
-        boxes = torch.tensor([note["bbox"] for note in self._notes[index]])
+        boxes = torch.tensor([annotation["bbox"] for annotation in self._annotations[index]])
         if torch.rand(1) < 0.5:
             image, boxes[:, 0] = transforms.hflip(image), _WIDTH - boxes[:, 0] - boxes[:, 2]
         boxes[:, 2:] += boxes[:, :2]
-        labels = torch.tensor([note["category_id"] for note in self._notes[index]])
+        labels = torch.tensor(
+            [annotation["category_id"] for annotation in self._annotations[index]]
+        )
         return transforms.pil_to_tensor(image) / 255, {"boxes": boxes, "labels": labels}
 
 
@@ -156,7 +163,7 @@ def _write_dataset(folder: Path) -> Path:
     rng, frame = np.random.default_rng(0), np.array([_WIDTH, _HEIGHT])
     for split, count in (("train", _IMAGES), ("val", 1)):
         (folder / split).mkdir(parents=True, exist_ok=True)
-        images, notes = [], []
+        images, annotations = [], []
         for index in range(count):
             name = f"{index}.jpg"
             Image.fromarray(probe_image(_HEIGHT, _WIDTH, index)).save(folder / split / name)
@@ -165,10 +172,12 @@ def _write_dataset(folder: Path) -> Path:
                 size = frame * np.exp(rng.uniform(-3, -0.3, 2))
                 box = [*(rng.random(2) * (frame - size)).tolist(), *size.tolist()]
                 label = int(rng.integers(len(CLASSES)))
-                notes.append({"image_id": index, "category_id": label, "bbox": box})
+                annotations.append({"image_id": index, "category_id": label, "bbox": box})
         data = {
             "images": images,
-            "annotations": [{"id": number, **note} for number, note in enumerate(notes, 1)],
+            "annotations": [
+                {"id": number, **annotation} for number, annotation in enumerate(annotations, 1)
+            ],
             "categories": [{"id": index, "name": name} for index, name in enumerate(CLASSES)],
         }
         (folder / f"{split}.json").write_text(json.dumps(data))
