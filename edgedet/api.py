@@ -18,8 +18,8 @@ from edgedet.quantize.options import Int8Options, Method
 from edgedet.spec import NmsMode, Precision, Size
 
 if TYPE_CHECKING:
-    from edgedet.engine.builder import BuildResult
     from edgedet.export.api import ExportResult
+    from edgedet.formats.result import ModelResult
     from edgedet.runtime.parity.images import RealImages
     from edgedet.train.api import TrainResult
 
@@ -162,7 +162,7 @@ def build_plan(
     calib_images: int | None = None,
     max_drop: float | None = None,
     options: Options = (),
-) -> BuildResult:
+) -> ModelResult:
     """Build a TensorRT plan, and check it where there is a GPU.
 
         edgedet.build_plan("model.onnx", "model.plan")

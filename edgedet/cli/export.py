@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from edgedet.cli.options import add_cfg_options, add_model, add_size, config_and_model
 
 if TYPE_CHECKING:
-    from edgedet.engine.builder import BuildResult
     from edgedet.export.api import ExportResult
+    from edgedet.formats.result import ModelResult
 
 _SAME_NAME_IN_PYTHON = ["precision", "size", "frame_size", "force_size", "batch", "nms", "check_on"]
 _SAME_NAME_IN_PYTHON += ["calib", "table", "calib_method", "calib_images", "max_drop"]
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     report(export_model(model, args.output, config=config, **export_options(args)))
 
 
-def report(result: ExportResult | BuildResult) -> None:
+def report(result: ExportResult | ModelResult) -> None:
     """Print what was checked, and what was written."""
     from edgedet.terminal import console
 

@@ -27,15 +27,20 @@ class Jetson:
 
 def read_jetson(root: Path = Path("/")) -> Jetson | None:
     """Describe this Jetson, or return None on another machine."""
-    release = re.search(r"R(\d+).*?REVISION: (\d+(?:\.\d+)*)", _text(root / "etc/nv_tegra_release"))
+    release = re.search(
+        r"R(\d+).*?REVISION: (\d+(?:\.\d+)*)", read_system_file(root / "etc/nv_tegra_release")
+    )
     if not release:
         return None
-    board = _text(root / "sys/firmware/devicetree/base/model").strip("\0\n") or "Jetson"
+    board = read_system_file(root / "sys/firmware/devicetree/base/model").strip("\0\n") or "Jetson"
     return Jetson(board, (int(release[1]), *map(int, release[2].split("."))))
 
 
-def _text(path: Path) -> str:
+def read_system_file(path: Path) -> str:
+    """Return the text of a file in /sys, /proc or /etc, or "" if it is absent or switched off."""
     try:
-        return path.read_text("utf-8", "replace")
+        # A sensor that is off can answer "try again", which an unbuffered read gives as None.
+        with path.open("rb", buffering=0) as file:
+            return (file.read() or b"").decode(errors="replace")
     except OSError:
         return ""

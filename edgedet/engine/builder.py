@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,6 +24,7 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_output
 from edgedet.formats.model_file import damaged, model_kind, read_spec, uses_plugins
 from edgedet.formats.plan_file import MAX_NAME_BYTES, SPEC_OUTPUT, pack_spec, read_plan_spec
+from edgedet.formats.result import ModelResult
 from edgedet.graph.nodes import with_nms
 from edgedet.graph.weak_typing import allow_low_precision, widen
 from edgedet.runtime.parity.images import RealImages, read_real_images
@@ -37,13 +38,6 @@ _UNCHECKED_INT8 = (
 
 class _BuildError(EdgedetError):
     """TensorRT read the graph, and made no plan of it."""
-
-
-@dataclass(frozen=True)
-class BuildResult:
-    path: Path
-    spec: ModelSpec
-    notes: tuple[str, ...]  # What was and was not checked, for the user to read.
 
 
 def builder_available() -> bool:
@@ -70,7 +64,7 @@ def build_plan(
     progress: bool = True,
     check_on: PathLike | RealImages | None = None,
     origin: PathLike | None = None,
-) -> BuildResult:
+) -> ModelResult:
     """Build a plan with the precision of the ONNX file, and check it where there is a GPU.
 
     A plan that fails its check is not written. One whose check cannot run is, with a note.
@@ -118,7 +112,7 @@ def build_plan(
             notes.append(f"The plan was not checked: running it needs a GPU, and {gpu_problem()}.")
             if spec.precision == "int8":
                 notes.append(_UNCHECKED_INT8)
-    return BuildResult(target, spec, tuple(notes))
+    return ModelResult(target, spec, tuple(notes))
 
 
 def choose_nms(library: trt.TensorRT, spec: ModelSpec, asked: NmsMode | None) -> NmsMode:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from edgedet import output_kinds
-from edgedet.engine.builder import BuildResult, build_plan, load_builder
+from edgedet.engine.builder import build_plan, load_builder
 from edgedet.engine.plan_names import default_plan_path
 from edgedet.export.api import export_model
 from edgedet.files import PathLike, model_label, require_output
+from edgedet.formats.result import ModelResult
 from edgedet.spec import NmsMode
 
 
@@ -22,7 +23,7 @@ def build_from_checkpoint(
     *,
     nms: NmsMode | None = None,
     **options: Any,
-) -> BuildResult:
+) -> ModelResult:
     """Build a plan, by default in engines/. `options` are those of `export_model`."""
     load_builder()  # A missing TensorRT is reported before the export, and not after it.
     name = f"{model_label(ckpt or cfg)}-{options.get('precision', 'fp32')}"

@@ -38,6 +38,11 @@ class Backend(Protocol):
         An ONNX file with NMS inside gives its count, boxes, scores and labels instead.
         """
 
+    def detect_with_outputs(
+        self, images: Sequence[Any]
+    ) -> tuple[list[Detections], Sequence[np.ndarray]]:
+        """Return what `detect` and `run_network` would."""
+
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
         """Return a black (height, width, 3) uint8 frame, in the memory that is read fastest."""
 

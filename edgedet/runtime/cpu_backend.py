@@ -35,11 +35,18 @@ class CpuBackend(ABC):
         """Run the graph on `_images` and `_geometry`, and return its outputs in order."""
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        detections, _ = self._run(images)
+        detections, _, _ = self._run(images)
         return detections
 
+    def detect_with_outputs(
+        self, images: Sequence[np.ndarray]
+    ) -> tuple[list[Detections], Sequence[np.ndarray]]:
+        """Return what `detect` and `run_network` would, from one run of the network."""
+        detections, _, outputs = self._run(images)
+        return detections, outputs
+
     def time_stages(self, images: Sequence[np.ndarray]) -> dict[str, float]:
-        _, stages_ms = self._run(images)
+        _, stages_ms, _ = self._run(images)
         return stages_ms
 
     def run_network(self, images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -57,7 +64,10 @@ class CpuBackend(ABC):
             letterbox(image, self.spec.preprocess, self._images[slot])
             self._geometry[slot] = self.spec.preprocess.geometry(*image.shape[:2])
 
-    def _run(self, images: Sequence[np.ndarray]) -> tuple[list[Detections], dict[str, float]]:
+    def _run(
+        self, images: Sequence[np.ndarray]
+    ) -> tuple[list[Detections], dict[str, float], Sequence[np.ndarray]]:
+        """Return the detections, each stage's milliseconds and the network's outputs."""
         stages_ms: dict[str, float] = {}
         last = perf_counter()
 
@@ -81,7 +91,7 @@ class CpuBackend(ABC):
                 (boxes[:count].copy(), scores[:count].copy(), labels[:count].copy())
                 for count, boxes, scores, labels in rows
             ]
-        return [Detections(*result, self.spec.classes) for result in results], stages_ms
+        return [Detections(*result, self.spec.classes) for result in results], stages_ms, outputs
 
 
 def failure(path: Path, problem: Exception) -> EdgedetError:

@@ -158,6 +158,12 @@ class GpuBackend(ABC):
                 call("cuMemcpyDtoHAsync", host.ctypes.data, source, host.nbytes, state.stream)
         return outputs or [array.copy() for array in state.arrays]
 
+    def detect_with_outputs(
+        self, images: Sequence[Any]
+    ) -> tuple[list[Detections], Sequence[np.ndarray]]:
+        """Runs twice, so that the boxes are those of the CUDA graph, as in `detect`."""
+        return self.detect(images), self.run_network(images)
+
     def time_stages(self, images: Sequence[Any]) -> dict[str, float]:
         """The times are those of CUDA events inside a second graph, so they hold no Python."""
         state = self._state

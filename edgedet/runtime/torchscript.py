@@ -45,7 +45,7 @@ def run_module(
 
     Args:
         images: (B, 3, H, W) float32, letterboxed and normalised.
-        geometry: (B, 4) float32, a row of `Preprocess.geometry` for each image.
+        geometry: float32, a row of `Preprocess.geometry` for each image.
         propose: (logits, deltas, geometry) -> count (B,) int32, rois (B, R, 4) float32.
         pool: (rois, feature maps) -> (B * R, C, S, S).
     """
@@ -91,7 +91,7 @@ class TorchScriptBackend(CpuBackend):
 
     def _propose(self, logits: Tensor, deltas: Tensor, geometry: Tensor) -> tuple[Tensor, Tensor]:
         decode, batch = self._proposals.decode, self.spec.batch
-        anchors = sum(level.count for level in decode.levels)
+        anchors = sum(decode.level_rows)
         check_shapes(self._path, {"logits": logits.shape}, {"logits": (batch, anchors, 1)})
         count = torch.zeros(batch, dtype=torch.int32)
         rois = torch.zeros(batch, decode.selection.max_per_img, 4, dtype=torch.float32)

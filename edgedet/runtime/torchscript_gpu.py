@@ -59,7 +59,8 @@ class TorchScriptGpuBackend(GpuBackend):
                 self._module = load_module(path, self._device)
                 fix_cudnn_settings(self._module)
                 self._images = self._view(state.letterbox.images, input_shapes(spec)["images"])
-                self._geometry = self._view(state.letterbox.geometry, (spec.batch, 4))
+                geometry_shape = (spec.batch, spec.preprocess.geometry_columns)
+                self._geometry = self._view(state.letterbox.geometry, geometry_shape)
 
     def _view(self, address: int, shape: tuple[int, ...]) -> torch.Tensor:
         """Wrap float32 GPU memory as a tensor, with no copy."""
@@ -113,7 +114,7 @@ class TorchScriptGpuBackend(GpuBackend):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.spec.two_stage and self._torch_stream
         decode, batch = self.spec.two_stage.proposals, self.spec.batch
-        anchors = sum(level.count for level in decode.levels)
+        anchors = sum(decode.level_rows)
         check_shapes(
             self._path,
             {"logits": logits.shape, "deltas": deltas.shape},

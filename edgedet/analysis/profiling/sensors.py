@@ -13,7 +13,7 @@ from typing import Any
 
 from edgedet.analysis.profiling.report import Conditions
 from edgedet.cuda.driver import call, current_device
-from edgedet.cuda.jetson import read_jetson
+from edgedet.cuda.jetson import read_jetson, read_system_file
 
 # A Jetson module's whole input is one of these sets of rails: the first that it has.
 _TOTALS = (("VDD_IN",), ("VIN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"))
@@ -51,7 +51,9 @@ class Monitor:
             bus = call("cuDeviceGetPCIBusId", 32, gpu.ordinal).partition(b"\0")[0]
             self._device, self._read = str(gpu), _nvml_reader(bus)
         else:
-            name = re.search(r"^model name\s*: (.+)", _text(root / "proc/cpuinfo"), re.MULTILINE)
+            name = re.search(
+                r"^model name\s*: (.+)", read_system_file(root / "proc/cpuinfo"), re.MULTILINE
+            )
             self._device = name[1] if name else platform.machine()
 
     def sample(self) -> None:
@@ -85,14 +87,17 @@ def read_sysfs(root: Path) -> Reading:
         clocks["GPU"] = max(hertz) / 1e6
     if kilohertz := _numbers(cpus, "cpufreq/policy*/scaling_cur_freq"):
         clocks["CPU"] = max(kilohertz) / 1e3
-    elif megahertz := re.findall(r"^cpu MHz\s*: ([\d.]+)", _text(root / "proc/cpuinfo"), re.M):
+    elif megahertz := re.findall(
+        r"^cpu MHz\s*: ([\d.]+)", read_system_file(root / "proc/cpuinfo"), re.M
+    ):
         clocks["CPU"] = max(map(float, megahertz))  # A virtual machine has no cpufreq.
     millidegrees = _numbers(kinds, "thermal/thermal_zone*/temp")
     hot = any(
-        _SLOWING_COOLER.search(_text(cooler / "type")) and any(_numbers(cooler, "cur_state"))
+        _SLOWING_COOLER.search(read_system_file(cooler / "type"))
+        and any(_numbers(cooler, "cur_state"))
         for cooler in kinds.glob("thermal/cooling_device*")
     )
-    quota = re.search(r"nr_throttled (\d+)", _text(root / "sys/fs/cgroup/cpu.stat"))
+    quota = re.search(r"nr_throttled (\d+)", read_system_file(root / "sys/fs/cgroup/cpu.stat"))
     return Reading(
         clocks_mhz=clocks,
         temperature_c=max(millidegrees) / 1000 if millidegrees else None,
@@ -112,9 +117,9 @@ def _module_power(monitors: Path) -> float | None:
         channel = label.name[2]
         both = _numbers(label.parent, f"in{channel}_input", f"curr{channel}_input")
         if len(both) == 2:
-            watts[_text(label).strip()] = both[0] * both[1] / 1e6
+            watts[read_system_file(label).strip()] = both[0] * both[1] / 1e6
     for name in monitors.glob("*/name"):  # Thor's INA238 measures the input, in microwatts.
-        if _text(name).strip() == "ina238":
+        if read_system_file(name).strip() == "ina238":
             watts.update(("VIN", value / 1e6) for value in _numbers(name.parent, "power1_input"))
     rails = next((rails for rails in _TOTALS if watts.keys() >= set(rails)), None)
     return sum(watts[rail] for rail in rails) if rails else None
@@ -151,19 +156,12 @@ def _nvml_reader(bus: bytes) -> Callable[[], Reading]:
 
 def resident_bytes() -> int | None:
     """Return this process's resident memory, on Linux."""
-    found = re.search(r"VmRSS:\s*(\d+) kB", _text(Path("/proc/self/status")))
+    found = re.search(r"VmRSS:\s*(\d+) kB", read_system_file(Path("/proc/self/status")))
     return int(found[1]) * 1024 if found else None
 
 
-def _text(path: Path) -> str:
-    """Return "" for a sensor that is absent or switched off."""
-    try:
-        with path.open("rb", buffering=0) as file:  # One that is off can answer "try again": None.
-            return (file.read() or b"").decode(errors="replace")
-    except OSError:
-        return ""
-
-
 def _numbers(folder: Path, *patterns: str) -> list[float]:
-    texts = (_text(path).strip() for pattern in patterns for path in folder.glob(pattern))
+    texts = (
+        read_system_file(path).strip() for pattern in patterns for path in folder.glob(pattern)
+    )
     return [float(text) for text in texts if text.isdecimal()]
