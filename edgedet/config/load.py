@@ -21,9 +21,17 @@ def is_config(cfg: PathLike) -> bool:
     return is_preset(cfg) or os.path.splitext(cfg)[1] in CONFIG_SUFFIXES
 
 
+def published_weights_url(cfg: PathLike) -> str | None:
+    """Return where the weights of a preset are published, or None if CFG has none."""
+    return PRESETS[str(cfg)].weights_url if is_preset(cfg) else None
+
+
 def load_settings(cfg: PathLike) -> Settings:
+    """Return the plain settings of a preset or a config file, in MMDetection 3.x's layout."""
     if is_preset(cfg):
-        return json.loads(json.dumps(PRESETS[str(cfg)]()))  # A copy in which no part is shared.
+        return json.loads(
+            json.dumps(PRESETS[str(cfg)].settings())
+        )  # A copy in which no part is shared.
     if not os.path.exists(cfg) and not os.path.splitext(cfg)[1]:
         raise EdgedetError(
             f"{cfg} is neither a config file nor a preset.\nThe presets are {', '.join(PRESETS)}."

@@ -168,5 +168,4 @@ class TrainConfig:
     loop: Loop
     loading: Loading
     ema: Ema | None
-    load_from: str | None
     base_batch_size: int | None = None  # If set, the learning rate is scaled by batch size / this.

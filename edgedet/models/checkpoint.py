@@ -11,19 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from edgedet.config.class_names import names_in_config
-from edgedet.config.load import is_preset, load_settings, with_class_count
+from edgedet.config.load import (
+    is_config,
+    is_preset,
+    load_settings,
+    published_weights_url,
+    with_class_count,
+)
 from edgedet.config.model import ModelConfig
-from edgedet.config.presets import TORCHVISION
+from edgedet.config.presets import PRESETS
 from edgedet.config.settings import Options, Settings, differences, parse_options, with_options
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
-from edgedet.models import torchvision_weights
 from edgedet.models.detector import Model
 from edgedet.models.fuse import fuse_batch_norms
 from edgedet.models.read_model import read_model
 from edgedet.models.weights_file import Checkpoint, download, read_checkpoint
 
+_EXPORTED_SUFFIXES = (".onnx", ".plan", ".engine", ".torchscript")
 _ONLY_TRAINING_OR_TESTING = re.compile(
     r"\.(train_cfg|test_cfg|init_cfg|pretrained|loss_\w+|frozen_stages|norm_eval|requires_grad)\b"
 )
@@ -46,23 +52,41 @@ class LoadedModel:
 
 
 def open_checkpoint(cfg: PathLike, path: PathLike | None) -> Checkpoint:
-    """Read a checkpoint of any supported origin. With no `path`, fetch the preset's own."""
-    if path is None:
-        if str(cfg) not in TORCHVISION:
-            raise EdgedetError(
-                f"{cfg} has no published weights. Add a checkpoint, or use retinanet-r50-coco."
-            )
-        path = torchvision_weights.published_weights(TORCHVISION[str(cfg)])
-    elif str(path).startswith(("http://", "https://")):
-        path = download(str(path), "the checkpoint")
-    checkpoint = read_checkpoint(path)
-    if not torchvision_weights.is_torchvision(checkpoint):
-        return _with_rpn_renamed(checkpoint)
-    if str(cfg) not in TORCHVISION:
+    """Read a checkpoint of any supported origin, under edgedet's parameter names.
+
+    Args:
+        cfg: The preset or config that it is for. A preset's converter reads another tool's file.
+        path: A file or a URL. None fetches the preset's published weights.
+    """
+    source = path or published_weights_url(cfg)
+    if source is None:
+        published = ", ".join(name for name in PRESETS if published_weights_url(name))
         raise EdgedetError(
-            f"{path} is a torchvision RetinaNet. Give retinanet-r50-coco as its config."
+            f"{cfg} has no published weights. Add a checkpoint, or use one of {published}."
         )
-    return torchvision_weights.convert(checkpoint, Path(path).name, str(cfg))
+    file = download(str(source), "the checkpoint") if _is_url(source) else Path(source)
+    checkpoint = read_checkpoint(file)
+    readers = {
+        name: preset.converter
+        for name, preset in PRESETS.items()
+        if preset.converter and preset.converter.recognises(checkpoint.weights)
+    }
+    if not readers:
+        return _with_rpn_renamed(checkpoint)
+    if str(cfg) not in readers:
+        name, converter = next(iter(readers.items()))
+        raise EdgedetError(f"{file} is {converter.origin}. Give {name} as its config.")
+    converted = readers[str(cfg)].convert(checkpoint.weights, file.name)
+    return Checkpoint(
+        weights=converted.weights,
+        classes=checkpoint.classes or converted.classes,
+        preset=str(cfg),
+        settings=converted.settings,
+    )
+
+
+def _is_url(source: PathLike) -> bool:
+    return str(source).startswith(("http://", "https://"))
 
 
 def _with_rpn_renamed(checkpoint: Checkpoint) -> Checkpoint:
@@ -76,32 +100,71 @@ def _with_rpn_renamed(checkpoint: Checkpoint) -> Checkpoint:
 def load_model(
     cfg: PathLike, ckpt: PathLike | None = None, options: Options = (), *, training: bool = False
 ) -> LoadedModel:
-    """Build the model of a preset or config file, and load weights that must fit it exactly.
+    """Build a model, and load weights that must fit it exactly.
 
-    `training` also reads the assigners and losses, so that `model.loss` follows the config.
+    Args:
+        cfg: A preset, a config file, or alone a checkpoint that edgedet wrote.
+        ckpt: The weights' file or URL. A preset with published weights needs none.
+        options: Changes to the settings, as in --cfg-options.
+        training: Also read the assigners and losses, so that `model.loss` follows the config.
     """
-    settings = load_settings(cfg)
-    checkpoint = open_checkpoint(cfg, ckpt)
-    if checkpoint.preset is not None and is_preset(cfg) and checkpoint.preset != str(cfg):
-        raise EdgedetError(
-            f"{ckpt} was trained as {checkpoint.preset}, not {cfg}. Give that preset."
-        )
-    if checkpoint.settings is not None and checkpoint.preset == str(cfg):
-        settings = checkpoint.settings
-    elif (is_preset(cfg) or checkpoint.settings) and (names := as_names(checkpoint.classes)):
-        settings = with_class_count(settings, len(names))  # Training takes it from the data.
+    source = f"{ckpt or cfg}"
+    if ckpt is None and not is_config(cfg):
+        checkpoint, settings = _open_alone(cfg)
+        preset, config_name = checkpoint.preset, "the settings that it holds"
+    else:
+        settings = load_settings(cfg)
+        checkpoint = open_checkpoint(cfg, ckpt)
+        settings = _settings_for(checkpoint, source, cfg, settings)
+        preset, config_name = (str(cfg) if is_preset(cfg) else None), str(cfg)
     options = parse_options(options)
     settings = with_options(settings, options)
     if checkpoint.settings is not None:
-        _require_same_model(with_options(checkpoint.settings, options), settings, f"{ckpt}")
+        _require_same_model(with_options(checkpoint.settings, options), settings, source)
     model = Model(read_model(settings, training=training)).eval()
     if is_fused(checkpoint.weights):
         fuse_batch_norms(model)
-    load_weights(model, checkpoint.weights, f"{ckpt or 'The checkpoint'}", str(cfg))
+    load_weights(model, checkpoint.weights, source, config_name)
     classes = _class_names(model.config, checkpoint, settings)
-    preset = str(cfg) if is_preset(cfg) else None
     stored = replace(checkpoint, classes=classes, preset=preset, settings=settings, resume=None)
     return LoadedModel(model, classes, stored)
+
+
+def _open_alone(path: PathLike) -> tuple[Checkpoint, Settings]:
+    """Read a checkpoint that was given with no CFG, and the settings that it holds."""
+    if not _is_url(path):
+        file = Path(path)
+        if not file.exists() and not file.suffix:
+            raise EdgedetError(
+                f"{path} is neither a file nor a preset.\nThe presets are {', '.join(PRESETS)}."
+            )
+        if file.suffix.lower() in _EXPORTED_SUFFIXES:
+            raise EdgedetError(
+                f"{path} is an exported model. Give the checkpoint that it was made from."
+            )
+    checkpoint = open_checkpoint(path, path)
+    if checkpoint.settings is None:
+        raise EdgedetError(
+            f"{path} was not trained by edgedet, so it does not hold its config.\n"
+            f"Give the preset or config first: CFG {path}"
+        )
+    return checkpoint, checkpoint.settings
+
+
+def _settings_for(
+    checkpoint: Checkpoint, source: str, cfg: PathLike, settings: Settings
+) -> Settings:
+    """Return CFG's `settings` with what training changed: a preset's fit, and the class count."""
+    if checkpoint.preset is not None and is_preset(cfg) and checkpoint.preset != str(cfg):
+        raise EdgedetError(
+            f"{source} was trained as {checkpoint.preset}, not {cfg}. Give that preset."
+        )
+    if checkpoint.settings is not None and checkpoint.preset == str(cfg):
+        return checkpoint.settings
+    names = as_names(checkpoint.classes)
+    if names and (is_preset(cfg) or checkpoint.settings):
+        return with_class_count(settings, len(names))
+    return settings
 
 
 def _require_same_model(trained: Settings, given: Settings, source: str) -> None:
@@ -119,6 +182,8 @@ def is_fused(weights: dict[str, Tensor]) -> bool:
 
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str, cfg: str) -> None:
+    """Load finite weights that fit the model exactly. `source` and `cfg` name the two in errors."""
+
     def essential(state: dict[str, Tensor]) -> dict[str, Tensor]:
         return {k: v for k, v in state.items() if not k.endswith("num_batches_tracked")}
 
@@ -145,6 +210,7 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], source: str, cfg:
 
 
 def as_names(value: object) -> tuple[str, ...]:
+    """Return the class names in a file's entry, or none if it is not a list of them."""
     if isinstance(value, str):  # ("person") with no comma: one class, not six.
         return (value,)
     return tuple(map(str, value)) if isinstance(value, (list, tuple)) else ()

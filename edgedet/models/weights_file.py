@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from edgedet import __version__
-from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
@@ -26,6 +25,7 @@ from edgedet.records import digest
 from edgedet.spec import Size
 
 FORMAT_VERSION = 2
+_PUBLISHED_IN_FORMAT_1 = ("retinanet-r50-coco", "retinanet-r50-coco-v2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +98,11 @@ def download(url: str, what: str) -> Path:
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
+    """Read edgedet's or MMDetection's checkpoint, or a bare state_dict, onto the CPU.
+
+    Raises:
+        EdgedetError: The file is damaged, holds code, or is from a later edgedet.
+    """
     file = require_file(path, "checkpoint")
     refuse_yolo_checkpoint(file)
     try:
@@ -140,7 +145,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
     settings = json.loads(own["settings"])
     if own["format"] == 1:
         # Only training can have made the weights of a preset that has no published ones.
-        trained = own["preset"] not in (None, *TORCHVISION)
+        trained = own["preset"] not in (None, *_PUBLISHED_IN_FORMAT_1)
         own = {"holdout": 1, "trained_size": settings["input_size"] if trained else None, **own}
     trained_size = own.get("trained_size")
     return Checkpoint(

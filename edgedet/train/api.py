@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from edgedet.analysis.log_plot import plot_training
-from edgedet.config.load import is_preset, load_settings
+from edgedet.config.load import is_preset, load_settings, published_weights_url
 from edgedet.config.model import ModelConfig
-from edgedet.config.presets import TORCHVISION
 from edgedet.config.settings import Options, parse_options
 from edgedet.config.training import TrainConfig
 from edgedet.data.dataset import Dataset, Split
@@ -83,7 +82,7 @@ def train(
             start, init = last, folder.last
         else:
             init = init or options.get("load_from", settings.get("load_from"))
-            start = open_checkpoint(cfg, init) if init or str(cfg) in TORCHVISION else None
+            start = open_checkpoint(cfg, init) if init or published_weights_url(cfg) else None
         holdout = HOLDOUT
         if start and (last or qat) and start.holdout and start.holdout != HOLDOUT:
             holdout = start.holdout  # Or it would be validated on images that it was trained on.

@@ -12,9 +12,11 @@ import torch
 from torchvision.ops import box_iou
 
 from edgedet.config import objective
+from edgedet.config.heads import DenseSettings
 from edgedet.config.model import ModelConfig
 from edgedet.config.parts import Anchors, TestRules
-from edgedet.config.settings import Settings, lookup, with_options
+from edgedet.config.presets.fitted import AnchorShapes, BoxLimits, PresetFit
+from edgedet.config.settings import Settings, with_options
 from edgedet.data.dataset import Split
 from edgedet.models import boxes as box_ops
 from edgedet.models.anchors import base_anchors
@@ -24,64 +26,83 @@ from edgedet.train.read_training import read_training
 
 _LONG_SIDES = (448, 640)  # The range of the input's long side.
 _SMALL_BOX = 24  # Pixels. The input grows until three quarters of each class's boxes reach it.
+_SIDE_STEP, _LEAST_SIDE = 32, 64  # Sizes are multiples of the backbones' coarsest stride.
 _CROP_SIDE = 448
 _GOOD_IOU = 0.5
+_MISSED_SHARE = 0.2  # Anchors are refitted if this share of the boxes has no good one.
 _FEWEST_STEPS = 1000
 _MOST_EPOCHS = 300
-_MANY_BOXES, _SLOWEST_BACKBONE = 1000, 0.2
+_VALIDATIONS = 8  # In a run.
+_MANY_BOXES = 1000  # With fewer, the backbone learns more slowly,
+_SLOWEST_BACKBONE = 0.2  # down to this share of the preset's rate.
 _OVERLAPPING_SHARE = 0.05  # Of a class's boxes: the most that NMS across classes may cost.
 _BOX_ROOM = 2  # The limit on an image's boxes, as a multiple of the fullest training image's.
 _ANCHORS_PER_BOX = 10  # About so many score well on one object, and all are candidates for NMS.
-_BACKBONE_RATE = "optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult"
-_CROP = "train_dataloader.dataset.pipeline.0.size"
 
 
 def fit_preset(
     settings: Settings, split: Split, options: dict[str, Any], *, trained: bool
 ) -> Settings:
-    """Return the fitted settings, in which the user's `options` have the last word.
+    """Return a preset's settings fitted to a dataset.
 
-    `trained` says that the run starts from a detector's weights, which need their own anchors.
+    Args:
+        split: The training images.
+        options: The user's dotted keys and values. They have the last word, and the rest of the
+            fit follows them: a given input size decides the crops and anchors, for one.
+        trained: The run starts from a detector's weights, which need their own anchors.
     """
 
-    def given() -> Settings:
-        return with_options(with_options(settings, fitted), options)
+    def result(fit: PresetFit) -> Settings:
+        return with_options(fit.applied_to(settings), options)
 
-    fitted: dict[str, Any] = {"input_size": _input_size(split)}
-    config = read_model(given())
+    fit = PresetFit(input_size=_input_size(split))
+    config = read_model(result(fit))
     sides = box_ops.sides(_tested_boxes(config, split))
-    # A crop is cheaper than the whole input, but must be able to hold nearly any object whole.
-    wanted = np.maximum(np.quantile(sides.numpy(), 0.98, axis=0), _CROP_SIDE)
-    fitted[_CROP] = [_multiple(side) for side in np.minimum(wanted, config.input.size[::-1])]
-    if not trained:
-        head = "rpn_head" if lookup(settings, "model.rpn_head") else "bbox_head"
-        anchors = _fit_anchors(config.head.anchor_generator, sides)
-        fitted |= {f"model.{head}.anchor_generator.{key}": value for key, value in anchors.items()}
-    fitted |= _fit_selection(config, split)
+    fit = replace(fit, crop_size=_crop_size(config, sides))
+    if not trained and isinstance(config.head, DenseSettings):
+        fit = replace(fit, anchors=_fit_anchors(config.head.anchor_generator, sides))
+    fit = _with_selection(fit, config, split)
+
+    recipe = read_training(settings)  # The preset's own, without the options.
+    assert recipe.optim.paramwise_cfg is not None
+    backbone_rate = recipe.optim.paramwise_cfg.custom_keys["backbone"].lr_mult
     # On few objects, a backbone that learns fast forgets all but those.
-    pace = float(np.clip(len(sides) / _MANY_BOXES, _SLOWEST_BACKBONE, 1))
-    fitted[_BACKBONE_RATE] = round(lookup(settings, _BACKBONE_RATE) * pace, 3)
-    steps = math.ceil(len(split) / read_training(given()).loading.batch_size)
-    epochs = min(math.ceil(_FEWEST_STEPS / steps), _MOST_EPOCHS)
-    fitted["train_cfg.max_epochs"] = max(epochs, lookup(settings, "train_cfg.max_epochs"))
-    if isinstance(length := lookup(given(), "train_cfg.max_epochs"), int):
-        fitted["train_cfg.val_interval"] = max(length // 8, 1)
-    return given()
+    slowdown = float(np.clip(len(sides) / _MANY_BOXES, _SLOWEST_BACKBONE, 1))
+    steps_per_epoch = math.ceil(len(split) / read_training(result(fit)).loading.batch_size)
+    enough_epochs = min(math.ceil(_FEWEST_STEPS / steps_per_epoch), _MOST_EPOCHS)
+    fit = replace(
+        fit,
+        backbone_lr_mult=round(backbone_rate * slowdown, 3),
+        epochs=max(enough_epochs, recipe.loop.length),
+    )
+    if epochs := read_training(result(fit)).loop.max_epochs:
+        fit = replace(fit, val_interval=max(epochs // _VALIDATIONS, 1))
+    return result(fit)
 
 
-def _multiple(side: float) -> int:
-    return max(math.ceil(side / 32 - 0.25) * 32, 64)
+def _round_side(side: float) -> int:
+    """Round up to a multiple of the step, unless the side is within a quarter step above one."""
+    return max(math.ceil(side / _SIDE_STEP - 0.25) * _SIDE_STEP, _LEAST_SIDE)
 
 
-def _input_size(split: Split) -> list[int]:
-    long = split.sizes.max(1)
-    boxes, labels = split.boxes[~split.ignore], split.labels[~split.ignore]
-    shares = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1)) / long[split.box_images[~split.ignore]]
+def _crop_size(config: ModelConfig, sides: torch.Tensor) -> Size:
+    """A crop is cheaper than the whole input, but must be able to hold nearly any object whole."""
+    width, height = np.maximum(np.quantile(sides.numpy(), 0.98, axis=0), _CROP_SIDE)
+    input_height, input_width = config.input.size
+    return _round_side(min(height, input_height)), _round_side(min(width, input_width))
+
+
+def _input_size(split: Split) -> Size:
+    """Return a size at which small objects can be seen, without enlarging the images by much."""
+    long_sides, real = split.sizes.max(1), ~split.ignore
+    boxes, labels = split.boxes[real], split.labels[real]
+    box_sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
+    shares = box_sides / long_sides[split.box_images[real]]
     smallest = min(np.quantile(shares[labels == label], 0.25) for label in np.unique(labels))
-    side = min(np.clip(_SMALL_BOX / smallest, *_LONG_SIDES), np.median(long) * 1.25)
+    side = min(np.clip(_SMALL_BOX / smallest, *_LONG_SIDES), np.median(long_sides) * 1.25)
     # It takes the shape of nine images in ten, so a mix of wide and tall ones gives a square.
-    shape = np.quantile(split.sizes / long[:, None], 0.9, axis=0)
-    return [_multiple(side * share) for share in shape]
+    height, width = side * np.quantile(split.sizes / long_sides[:, None], 0.9, axis=0)
+    return _round_side(height), _round_side(width)
 
 
 def most_boxes(split: Split) -> int:
@@ -89,30 +110,22 @@ def most_boxes(split: Split) -> int:
     return int(np.bincount(split.box_images[~split.ignore]).max(initial=0))
 
 
-def _fit_selection(config: ModelConfig, split: Split) -> dict[str, Any]:
-    """Return the settings that say how many boxes an image may hold, and how NMS groups them."""
+def _with_selection(fit: PresetFit, config: ModelConfig, split: Split) -> PresetFit:
+    """Add how many boxes an image may hold, and whether NMS acts across classes."""
     limit = min(math.ceil(most_boxes(split) * _BOX_ROOM / 100) * 100, MAX_DETECTIONS)
 
-    def room(section: str, rules: TestRules, boxes: int, candidates: int) -> dict[str, Any]:
-        fitted = {f"model.{section}.max_per_img": max(rules.max_per_img, boxes)}
-        if rules.nms_pre > 0:
-            fitted[f"model.{section}.nms_pre"] = max(rules.nms_pre, candidates)
-        return fitted
+    def at_least(rules: TestRules, boxes: int) -> BoxLimits:
+        candidates = max(rules.nms_pre, limit * _ANCHORS_PER_BOX) if rules.nms_pre > 0 else None
+        return BoxLimits(candidates=candidates, boxes=max(rules.max_per_img, boxes))
 
+    rules = config.second.test if config.second else config.test
+    fit = replace(fit, detections=at_least(rules, limit))
     if config.proposals_only:
-        return room("test_cfg.rpn", config.test, limit, limit * _ANCHORS_PER_BOX)
-    section, rules = "test_cfg", config.test
-    if config.second:
-        section, rules = "test_cfg.rcnn", config.second.test
-    fitted = room(section, rules, limit, limit * _ANCHORS_PER_BOX)
+        return fit
     if config.second and limit > rules.max_per_img:  # Only a proposal can become a box.
-        proposals = min(limit * 3 // 2, MAX_DETECTIONS)
-        candidates = limit * _ANCHORS_PER_BOX
-        fitted |= room("test_cfg.rpn", config.test, proposals, candidates)
-        fitted |= room("train_cfg.rpn_proposal", config.test, proposals, candidates)
+        fit = replace(fit, proposals=at_least(config.test, min(limit * 3 // 2, MAX_DETECTIONS)))
     overlap = _classes_overlap(split, rules.nms.iou_threshold)
-    fitted[f"model.{section}.nms.class_agnostic"] = len(split.classes) > 1 and not overlap
-    return fitted
+    return replace(fit, nms_across_classes=len(split.classes) > 1 and not overlap)
 
 
 def _classes_overlap(split: Split, iou_thr: float) -> bool:
@@ -152,15 +165,15 @@ def _shape_iou(anchors: Anchors, sides: torch.Tensor) -> torch.Tensor:
     return (shared / (sides.prod(1)[:, None] + shapes.prod(1) - shared)).amax(1)
 
 
-def _fit_anchors(anchors: Anchors, sides: torch.Tensor) -> dict[str, list[float]]:
-    """Return as many better ratios and scales, if the anchors miss a fifth of the boxes."""
+def _fit_anchors(anchors: Anchors, sides: torch.Tensor) -> AnchorShapes | None:
+    """Return better ratios and scales, as many as before, if the anchors miss many boxes."""
     sides = sides[:: len(sides) // 20_000 + 1]
 
     def missed(candidate: Anchors) -> float:
         return float((_shape_iou(candidate, sides) < _GOOD_IOU).float().mean())
 
-    if anchors.scales is None or missed(anchors) < 0.2:
-        return {}
+    if anchors.scales is None or missed(anchors) < _MISSED_SHARE:
+        return None
     places = (torch.arange(len(anchors.ratios)) + 0.5) / len(anchors.ratios)
     ratios = tuple(
         round(r, 2) for r in (sides[:, 1] / sides[:, 0]).quantile(places).clamp(0.05, 20).tolist()
@@ -172,11 +185,11 @@ def _fit_anchors(anchors: Anchors, sides: torch.Tensor) -> dict[str, list[float]
         for k in range(-6, 5)
     ]
     best = min([anchors, *candidates], key=missed)
-    return {"ratios": list(best.ratios), "scales": list(best.all_scales)}
+    return AnchorShapes(ratios=best.ratios, scales=best.all_scales)
 
 
 def describe_anchor_fit(config: ModelConfig, split: Split) -> str:
-    """Say how many of the boxes the assigner can give no anchor, and how many only a poor one."""
+    """Say how well the anchors cover the training boxes, in a line for the user."""
     anchors, rules = config.head.anchor_generator, config.train.assigner
     truth = _tested_boxes(config, split)
     best, holds_centre = torch.zeros(len(truth)), torch.zeros(len(truth), dtype=torch.bool)
@@ -194,7 +207,15 @@ def describe_anchor_fit(config: ModelConfig, split: Split) -> str:
         lost = best < rules.pos_ignore_thr
     else:  # The aligned assigner widens a thin box's reach until it holds an anchor.
         lost = ~holds_centre if isinstance(rules, objective.AtssAssigner) else best <= 0
-    return (
-        f"No anchor can match {int(lost.sum())} of the {len(truth)} training boxes. "
-        f"{int((best < _GOOD_IOU).sum())} overlap their best anchor by an IoU under {_GOOD_IOU}."
-    )
+    unmatched, poor = int(lost.sum()), int((best < _GOOD_IOU).sum())
+    if unmatched:
+        return (
+            f"{unmatched} of the {len(truth)} training boxes fit no anchor, so the model cannot "
+            "learn them. If they are small, a larger input size helps."
+        )
+    if poor:
+        return (
+            f"The anchors cover all {len(truth)} training boxes, "
+            f"{poor} of them loosely (IoU under {_GOOD_IOU})."
+        )
+    return f"The anchors cover all {len(truth)} training boxes."

@@ -67,7 +67,6 @@ def read_training(settings: Settings) -> TrainConfig:
         loop=replace(loop, early_stopping=stopping),
         loading=_read_loading(settings, model.input.size),
         ema=next((hook for hook in hooks if isinstance(hook, Ema)), None),
-        load_from=typed(str | None, settings.get("load_from"), "load_from"),
     )
     if lookup(settings, "auto_scale_lr.enable"):
         base: int = typed(

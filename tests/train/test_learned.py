@@ -15,7 +15,7 @@ from support.training import SIZE, quick_train
 from edgedet.analysis.evaluate import evaluate
 from edgedet.cli.main import main
 from edgedet.config.load import load_settings
-from edgedet.config.presets import TORCHVISION
+from edgedet.config.presets.torchvision import TORCHVISION_PRESETS
 from edgedet.data import loader
 from edgedet.data.holdout import HOLDOUT
 from edgedet.data.read import load_split
@@ -138,7 +138,7 @@ def test_fine_tuning_matches_class_names_as_evaluation_does(tmp_path):
     assert torch.equal(new, old.flip(0))
 
 
-@pytest.mark.parametrize("preset", TORCHVISION)
+@pytest.mark.parametrize("preset", TORCHVISION_PRESETS)
 def test_torchvisions_batch_norms_are_frozen(preset):
     with torch.device("meta"):
         backbone = build_backbone(read_model(load_settings(preset), training=True).backbone).train()

@@ -169,7 +169,7 @@ def test_boxes_that_no_anchor_can_match_are_counted(scenes):
     split.boxes[:3] = [10, 10, 11, 11]
     config = read_model(load_settings("faster-rcnn-nano"), training=True)
     assert describe_anchor_fit(config, split).startswith(
-        f"No anchor can match 3 of the {len(split.boxes)}"
+        f"3 of the {len(split.boxes)} training boxes fit no anchor"
     )
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from edgedet.config.load import load_settings
-from edgedet.config.presets import torchvision_retinanet
+from edgedet.config.presets.torchvision import torchvision_retinanet
 from edgedet.config.settings import Settings, with_options
 
 CLASSES = tuple(f"class{index}" for index in range(80))
