@@ -24,7 +24,8 @@ UNDEFINED = -1.0  # A metric with no boxes to measure it on, as in pycocotools.
 RECALLS = np.linspace(0, 1, 101)
 
 _IOU50, _IOU75 = 0, 5  # Among the IoU thresholds 0.50, 0.55, ..., 0.95.
-_SIZES = {"s": 1, "m": 2, "l": 3}  # Area range 0 is all sizes.
+_SIZES = {"s": 1, "m": 2, "l": 3}  # Indices of COCO's area ranges.
+_ANY_SIZE = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +64,18 @@ class Metrics:
 def evaluate_detections(
     split: Split, detections: Sequence[Detections], *, proposals: bool = False
 ) -> Metrics:
-    """Score `detections[i]` against `split[i]`. With `proposals`, classes are disregarded."""
+    """Return COCO's metrics of a model's detections on a split.
+
+    Args:
+        split: Loaded with the model's classes.
+        detections: One for each image of `split`, in order, with boxes in its pixels.
+        proposals: Disregard classes, and measure recall at up to 1,000 boxes.
+
+    Raises:
+        EdgedetError: The counts or classes differ, or a box or score is not finite.
+    """
     _check(split, detections, proposals)
+    # The most detections of an image that count.
     limits = [100, 300, 1000] if proposals else [1, 10, 100]
     at_100 = limits.index(100)
     crowded = not proposals and _most_of_one_class(split) > 100
@@ -73,20 +84,28 @@ def evaluate_detections(
     labels = np.unique(split.labels).tolist()
     precision, recall = _accumulate(split, detections, labels, limits, proposals)
     precision = precision[..., -1 if crowded else at_100]
-    summary = _average_precisions(precision[..., 0])
+    summary = _average_precisions(precision[..., _ANY_SIZE])
     summary |= {f"AP{size}": _mean(precision[..., area]) for size, area in _SIZES.items()}
-    summary |= {f"AR@{limit}": _mean(recall[..., 0, at]) for at, limit in enumerate(limits[:3])}
+    summary |= {
+        f"AR@{limit}": _mean(recall[..., _ANY_SIZE, at]) for at, limit in enumerate(limits[:3])
+    }
     summary |= {f"AR{size}": _mean(recall[..., area, -1]) for size, area in _SIZES.items()}
     if proposals:
-        summary["recall50@100"] = _mean(recall[_IOU50, :, 0, at_100])
-    counts = np.bincount(split.labels[split.truth[:, 5] == 0], minlength=len(split.classes))
+        summary["recall50@100"] = _mean(recall[_IOU50, :, _ANY_SIZE, at_100])
+    counts = np.bincount(split.labels[~split.crowd], minlength=len(split.classes))
     groups = [(split.classes[label], int(counts[label])) for label in labels]
+    if proposals:
+        groups = [("object", int(counts.sum()))]
     per_class, curves = {}, {}
-    for at, (name, count) in enumerate([("object", int(counts.sum()))] if proposals else groups):
+    for at, (name, count) in enumerate(groups):
         if count:
-            curves[name] = precision[:, :, at, 0].copy()
+            curves[name] = precision[:, :, at, _ANY_SIZE].copy()
             scores = _average_precisions(curves[name])
-            per_class[name] = {"boxes": count, **scores, "AR@100": _mean(recall[:, at, 0, at_100])}
+            per_class[name] = {
+                "boxes": count,
+                **scores,
+                "AR@100": _mean(recall[:, at, _ANY_SIZE, at_100]),
+            }
     return Metrics(summary, per_class, curves, proposals, split, tuple(detections))
 
 
@@ -104,8 +123,9 @@ def coco_results(split: Split, detections: Sequence[Detections]) -> list[dict[st
 def metrics_table(metrics: Metrics) -> Group:
     """Return the summary, the classes and the best score threshold, for a rich console."""
     parts: list[Table | Text] = []
-    for group in (True, False):
-        values = {k: v for k, v in metrics.summary.items() if k.startswith("AP") == group}
+    precisions = {key: value for key, value in metrics.summary.items() if key.startswith("AP")}
+    recalls = {key: value for key, value in metrics.summary.items() if key not in precisions}
+    for values in (precisions, recalls):
         parts.append(_table(list(values), [list(map(_cell, values.values()))]))
     if not metrics.proposals and metrics.per_class:
         rows = [[name, *map(_cell, row.values())] for name, row in metrics.per_class.items()]
@@ -142,7 +162,7 @@ def _check(split: Split, detections: Sequence[Detections], proposals: bool) -> N
 
 def _most_of_one_class(split: Split) -> int:
     """Return the most objects of one class that an image has."""
-    pairs = (split.box_images * len(split.classes) + split.labels)[split.truth[:, 5] == 0]
+    pairs = (split.box_images * len(split.classes) + split.labels)[~split.crowd]
     return int(np.unique(pairs, return_counts=True)[1].max(initial=0))
 
 
@@ -163,20 +183,12 @@ def _accumulate(
         return np.full((10, 101, 1, 4, 3), UNDEFINED), np.full((10, 1, 4, 3), UNDEFINED)
     # Equal scores are taken in the order of image ids, so these ranks keep that order.
     ranks = np.argsort(np.argsort(split.image_ids, kind="stable"))
+    boxes = zip(
+        ranks[split.box_images].tolist(), split.labels.tolist(), split.truth.tolist(), strict=True
+    )
     truth = [
-        {
-            "image_id": image,
-            "category_id": k,
-            "bbox": row[:4],
-            "area": row[4],
-            "iscrowd": int(row[5]),
-        }
-        for image, k, row in zip(
-            ranks[split.box_images].tolist(),
-            split.labels.tolist(),
-            split.truth.tolist(),
-            strict=True,
-        )
+        {"image_id": image, "category_id": label, "bbox": bbox, "area": area, "iscrowd": int(crowd)}
+        for image, label, (*bbox, area, crowd) in boxes
     ]
     found = [
         {

@@ -32,6 +32,14 @@ def profile(
     """Return a profile for each model, and those in each saved report (*.json), in order.
 
     Each model runs in a new process, so that it starts cold and its memory is its own.
+
+    Args:
+        paths: Plans, ONNX or TorchScript files, and saved reports.
+        json_path: Where to save the profiles as a report.
+        plot_path: Where to draw them, as .png, .jpg or .pdf.
+
+    Raises:
+        EdgedetError: A file cannot be read or written, or a model's process failed.
     """
     # Not at the top: the new process imports this module, and must not have NumPy loaded yet.
     from edgedet.analysis.profiling.plot import check_plot_name, plot_profiles
@@ -50,7 +58,9 @@ def profile(
     outputs = [(json_path, output_kinds.PROFILE), (plot_path, output_kinds.PLOT)]
     require_outputs(outputs, _inputs(paths, options))
 
-    profiles = [each for path in paths for each in saved.get(path) or [_isolated(path, options)]]
+    profiles: list[Profile] = []
+    for path in paths:
+        profiles += saved[path] if path in saved else [_isolated(path, options)]
     if json_path is not None:
         with atomic_write(json_path, output_kinds.PROFILE) as temporary:
             temporary.write_text(report_json(profiles))
@@ -82,7 +92,7 @@ def _inputs(paths: Sequence[PathLike], options: ProfileOptions) -> list[PathLike
 
 
 def _isolated(path: PathLike, options: ProfileOptions) -> Profile:
-    """Not by `multiprocessing`, which would run the calling script again, imports and all."""
+    """Profile in a new process. `multiprocessing` would run the calling script's imports again."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")  # Not stdout, to which native libraries also write.
         command = [sys.executable, "-c", _CHILD, *map(str, sys.path)]
@@ -99,6 +109,7 @@ def _isolated(path: PathLike, options: ProfileOptions) -> Profile:
 
 
 def _work() -> None:
+    """Serve `_isolated` in the new process: read the job from stdin, and write the answer."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler would log to stderr.
     path, options, answer = pickle.load(sys.stdin.buffer)

@@ -14,7 +14,7 @@ from statistics import fmean, median
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from edgedet.analysis.profiling.report import Latency, Layer, Profile
+from edgedet.analysis.profiling.report import Latency, LayerTime, Profile
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.spec import MAX_SIDE, Size
@@ -25,17 +25,25 @@ if TYPE_CHECKING:
     from edgedet.detector import Device
 
 MAX_RUNS = 10_000_000
-_FRAMES = 8  # That are held, and run in turn.
-_TIMED_S, _LEAST_RUNS = 3.0, 10
-_SAMPLE_S = 0.2
+_FRAMES = 8  # The frames that are held in memory, and run in turn.
+_TIMED_S = 3.0
+_LEAST_RUNS = 10
+_SAMPLE_S = 0.2  # Between readings of the sensors.
+# A GPU's clocks rise under load, and its power sensor averages over the last second.
+_GPU_WARM_UP_S = 1.0
+_CPU_WARM_UP_S = 0.1
+_LAYER_RUNS = 10
+_READ_FRAMES = 200  # The most that reading is timed on.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileOptions:
+    """What to time a model on, and how. The last three are as in `Detector`."""
+
     source: str | None = None  # By default, generated frames of `frame_size`.
-    frame_size: Size = (1080, 1920)
+    frame_size: Size = (1080, 1920)  # Height and width.
     runs: int | None = None  # By default, as many as fit in 3 s, and at least 10.
-    layers: bool = True
+    layers: bool = True  # Whether to time each layer too.
     score_thr: float | None = None
     device: Device = "auto"
     threads: int | None = None
@@ -72,20 +80,22 @@ def profile_model(path: PathLike, options: ProfileOptions | None = None) -> Prof
         def batch() -> list[np.ndarray]:
             return list(islice(endless, spec.batch))
 
-        # A GPU's clocks rise under load, and its power sensor averages over the last second.
-        for _ in _repeat(1.0 if backend.on_gpu else 0.1, 2):
+        for _ in _repeat(seconds=_GPU_WARM_UP_S if backend.on_gpu else _CPU_WARM_UP_S, least=2):
             detector.batch(batch())
         monitor, counts = Monitor(on_gpu=backend.on_gpu), []
         rounds = _repeat(0, options.runs) if options.runs else _repeat(_TIMED_S, _LEAST_RUNS)
         times_ms = _time(
             lambda: counts.append(sum(map(len, detector.batch(batch())))), rounds, monitor.sample
         )
-        resident, gpu_free = resident_bytes(), _gpu_free() if backend.on_gpu else None
+        resident = resident_bytes()
+        gpu_free = _gpu_free() if backend.on_gpu else None
 
-        laps = [backend.time_stages(batch()) for _ in islice(_repeat(1.0, 3), len(times_ms))]
+        laps = [
+            backend.time_stages(batch()) for _ in islice(_repeat(seconds=1, least=3), len(times_ms))
+        ]
         stages_ms = {} if read_ms is None else {"read": read_ms * spec.batch}
         stages_ms |= {stage: median(lap[stage] for lap in laps) for stage in laps[0]}
-        layers = backend.time_layers(batch(), min(len(laps), 10)) if options.layers else []
+        layers = backend.time_layers(batch(), min(len(laps), _LAYER_RUNS)) if options.layers else []
 
     conditions, frame_ms = monitor.conditions(), fmean(times_ms) / spec.batch
     held = sum(frame.nbytes for frame in frames)
@@ -106,7 +116,7 @@ def profile_model(path: PathLike, options: ProfileOptions | None = None) -> Prof
         gpu_memory_mb=None if gpu_free is None else max(_gpu_free() - gpu_free, 0) / 1e6,
         energy_mj_per_frame=conditions.power_w and conditions.power_w * frame_ms,
         stages_ms=stages_ms,
-        layers=tuple(Layer(*layer) for layer in layers),
+        layers=tuple(LayerTime(*layer) for layer in layers),
         conditions=conditions,
     )
 
@@ -129,7 +139,10 @@ def _repeat(seconds: float, least: int) -> Iterator[None]:
 def _time(
     run: Callable[[], None], rounds: Iterator[None], sample: Callable[[], None]
 ) -> list[float]:
-    """Sensors are read between the calls: a thread would take the GIL from them, and raise p99."""
+    """Return the milliseconds of each call of `run`.
+
+    `sample` reads the sensors between calls: a thread would take the GIL from them, and raise p99.
+    """
     times_ms, sampled = [], -math.inf
     for _ in rounds:
         if perf_counter() - sampled >= _SAMPLE_S:
@@ -155,7 +168,7 @@ def _frames(options: ProfileOptions) -> tuple[list[np.ndarray], str, float | Non
     frames = [frame.image for frame in sample_frames(options.source, _FRAMES)]
     with open_source(options.source) as opened:
         marks = [perf_counter()]
-        for _ in islice(zip(_repeat(1.0, 2), opened, strict=False), 200):
+        for _ in islice(zip(_repeat(seconds=1, least=2), opened, strict=False), _READ_FRAMES):
             marks.append(perf_counter())
     if not frames or len(marks) == 1:
         raise EdgedetError(f"{redact(options.source)} gave no frames. Give another source.")

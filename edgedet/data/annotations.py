@@ -20,6 +20,11 @@ MAX_COORDINATE = 1e9
 MAX_CLASSES = 100_000
 
 _ROUNDING = 2  # Pixels by which a box may pass the image's edge unremarked.
+_LEAST_SIDE = 1e-6  # As a share of the image. Anything thinner has no size in float32.
+
+# A box's row: x, y, width, height, area and crowd, as in `Split.truth`, then these two.
+_IGNORE, _IMAGE = 6, 7
+_COLUMNS = 8
 
 
 class Annotations:
@@ -35,7 +40,7 @@ class Annotations:
         self.image_ids: list[int | str] = []
         self.sizes: list[tuple[int, int]] = []
         self.box_classes: list[str] = []
-        self._rows = array("d")  # Per box: x, y, w, h, area, crowd, ignore, image.
+        self._rows = array("d")  # Flat, as a list of millions of rows would be far larger.
 
     def add_image(
         self,
@@ -78,13 +83,20 @@ class Annotations:
         crowd: bool = False,
         ignore: bool = False,
     ) -> None:
-        """Add an (x, y, width, height) box in pixels, unless no part of it is in the image.
+        """Add a box, or count it in `skipped` if no part of it is in the image.
 
-        A `crowd` is neither trained on nor scored. With `ignore` alone it is still scored.
+        Args:
+            image: The index that `add_image` gave.
+            name: The box's class.
+            box: (x, y, width, height) in pixels.
+            where: The file and entry, for reports.
+            area: In square pixels, if stated. It decides the box's size class in scoring.
+            crowd: Neither trained on nor scored.
+            ignore: Not trained on, but scored.
         """
         x, y, w, h = box
         height, width = self.sizes[image]
-        least = 1e-6 * max(height, width)  # Anything thinner has no size in float32.
+        least = _LEAST_SIDE * max(height, width)
         if w <= least or h <= least:
             self.skipped["boxes with no area"].append(where)
         elif min(x + w, y + h, width - x, height - y) <= least:
@@ -111,7 +123,7 @@ class Annotations:
             for reason, places in theirs.items():
                 own[reason] += places
         rows = other._table()
-        rows[:, 7] += len(self.paths)
+        rows[:, _IMAGE] += len(self.paths)
         self._rows.frombytes(rows.tobytes())
         self.box_classes += other.box_classes
         self.notes += other.notes
@@ -126,8 +138,8 @@ class Annotations:
             return
         self.skipped[reason] += compress(self.paths, images)
         rows = self._table()
-        owners = rows[:, 7].astype(np.int64)
-        rows[:, 7] = np.cumsum(~images)[owners] - 1
+        owners = rows[:, _IMAGE].astype(np.int64)
+        rows[:, _IMAGE] = np.cumsum(~images)[owners] - 1
         self._rows = array("d", rows[~images[owners]].tobytes())
         self.box_classes = list(compress(self.box_classes, ~images[owners]))
         self.paths = list(compress(self.paths, ~images))
@@ -143,21 +155,24 @@ class Annotations:
 
     def labelled(self) -> np.ndarray:
         """Return (N,) bool: which images have a box, of any class."""
-        return np.isin(np.arange(len(self.paths)), self._table()[:, 7])
+        return np.isin(np.arange(len(self.paths)), self._table()[:, _IMAGE])
 
     def in_fractions(self) -> bool:
         """Return whether all boxes lie in the first pixel, as fractions of the image would."""
         rows = self._table()
-        return bool(len(rows) and (rows[:, :2] + rows[:, 2:4]).max() < 2 < np.min(self.sizes))
+        if not len(rows):
+            return False
+        far_corners = rows[:, :2] + rows[:, 2:4]
+        return bool(far_corners.max() < 2 < np.min(self.sizes))
 
     def _table(self) -> np.ndarray:
-        return np.array(self._rows, np.float64).reshape(-1, 8)
+        return np.array(self._rows, np.float64).reshape(-1, _COLUMNS)
 
     def to_split(self, classes: tuple[str, ...], labels: dict[str, int]) -> Split:
         """Return the split. `labels` maps the data's names into `classes`; others are skipped."""
         skipped = defaultdict(list, self.skipped)
         rows = self._table()
-        images = rows[:, 7].astype(np.int64)
+        images = rows[:, _IMAGE].astype(np.int64)
         box_labels = np.array([labels.get(name, -1) for name in self.box_classes], np.int64)
         for row in np.flatnonzero(box_labels < 0).tolist():
             skipped["boxes of classes that the model lacks"].append(self.box_classes[row])
@@ -169,7 +184,8 @@ class Annotations:
         boxes = corners.clip(0, sizes[images][:, [1, 0, 1, 0]])
         notes = list(dict.fromkeys(self.notes))
         notes += [f"{what}: {len(at):,}, first {at[0]}." for what, at in self.remarks.items()]
-        if len(cut := np.flatnonzero(np.abs(boxes - corners).max(axis=1) > _ROUNDING)):
+        cut = np.flatnonzero(np.abs(boxes - corners).max(axis=1) > _ROUNDING)
+        if len(cut):
             first = self.paths[images[cut[0]]]
             notes.append(f"Boxes clipped to their image: {len(cut):,}, first in {first}.")
         ids = {
@@ -177,18 +193,18 @@ class Annotations:
             for name, category in reversed(self.categories.items())
             if name in labels
         }
-        whole = all(type(i) is int and abs(i) < 2**63 for i in self.image_ids)
+        integer_ids = all(type(i) is int and abs(i) < 2**63 for i in self.image_ids)
         return Split(
             classes=classes,
             category_ids=tuple(ids.get(label) for label in range(len(classes))),
             paths=np.array([os.fsencode(path) for path in self.paths], np.bytes_),
-            image_ids=np.array(self.image_ids, np.int64 if whole else np.str_),
+            image_ids=np.array(self.image_ids, np.int64 if integer_ids else np.str_),
             sizes=sizes,
             offsets=np.searchsorted(images, np.arange(len(sizes) + 1)),
             boxes=boxes.astype(np.float32),
             labels=box_labels[order],
-            ignore=rows[:, 6] > 0,
-            truth=np.ascontiguousarray(rows[:, :6]),
+            ignore=rows[:, _IGNORE] > 0,
+            truth=np.ascontiguousarray(rows[:, :_IGNORE]),
             skipped=dict(skipped),
             notes=tuple(notes),
         )

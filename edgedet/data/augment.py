@@ -17,25 +17,37 @@ from edgedet.spec import Preprocess
 _VISIBLE_SHARE = 0.4
 _SMALLEST_SIDE = 2.0
 _LEAST_ZOOM = 0.3  # The share of the range of scales that never fades.
+_MOSAIC_CUT = (0.3, 0.7)  # Where a mosaic's tiles meet, as shares of its sides.
+_STRETCH = 0.08  # The most by which each axis's zoom varies by itself, as a natural logarithm.
+_AIMED_SHARE = 0.5  # Of windows, those put on an object. Or most on a sparse image would be empty.
+_BGR_TO_GREY = (0.114, 0.587, 0.299)  # ITU-R BT.601.
 
 
 @dataclass(frozen=True)
 class Example:
+    """An image and its boxes, on their way through the pipeline."""
+
     image: np.ndarray  # (H, W, 3) uint8 BGR. It may be cached, so no step writes to it.
-    boxes: np.ndarray  # (N, 4) float32.
+    boxes: np.ndarray  # (N, 4) float32, xyxy in the image's pixels.
     labels: np.ndarray  # (N,) int64.
     ignore: np.ndarray  # (N,) bool.
 
     @property
     def corner(self) -> np.ndarray:
-        """Width, height, width, height."""
-        return np.array(self.image.shape[1::-1] * 2, np.float32)
+        """(4,) float32: width, height, width, height, to scale or clip xyxy boxes by."""
+        height, width = self.image.shape[:2]
+        return np.array([width, height, width, height], np.float32)
 
     def keep(self, rows: np.ndarray) -> Example:
         return Example(self.image, self.boxes[rows], self.labels[rows], self.ignore[rows])
 
     def moved(self, image: np.ndarray, boxes: np.ndarray, smallest: float = 0.0) -> Example:
-        """Return the example with a new image, and those of its new boxes that show on it."""
+        """Return the example with a new image, and those of its boxes that still show.
+
+        Args:
+            boxes: (N, 4) xyxy: where each box is on `image`. They are clipped to it.
+            smallest: In pixels. A box with a side no longer than this is dropped.
+        """
         result = replace(self, image=image)
         boxes = boxes.astype(np.float32).clip(0, result.corner)
         return replace(result, boxes=boxes).keep(_sides(boxes).min(1) > smallest)
@@ -43,8 +55,10 @@ class Example:
 
 @dataclass(frozen=True)
 class Augmenter:
+    """Applies a config's training pipeline to one example at a time."""
+
     pipeline: Sequence[steps.Transform]
-    preprocess: Preprocess  # Of testing: ScaleCrop's scales are relative to it.
+    preprocess: Preprocess  # That of inference: ScaleCrop's scales are relative to it.
     draw: Callable[[np.random.Generator], Example]  # Gives another training example.
 
     def __call__(
@@ -89,25 +103,27 @@ class Augmenter:
         canvas = np.empty((height, width, 3), np.uint8)
         columns, rows = [0, width], [0, height]
         if rng.random() < step.mosaic * strength:
-            columns.insert(1, int(width * rng.uniform(0.3, 0.7)))
-            rows.insert(1, int(height * rng.uniform(0.3, 0.7)))
+            columns.insert(1, int(width * rng.uniform(*_MOSAIC_CUT)))
+            rows.insert(1, int(height * rng.uniform(*_MOSAIC_CUT)))
         parts: list[Example] = []
         for top, bottom in pairwise(rows):
             for left, right in pairwise(columns):
                 example = self.draw(rng) if parts else first
                 tested = np.array(self.preprocess.resized(*example.image.shape[:2])[::-1])
-                zoom = np.exp(
-                    rng.uniform(*np.log(step.scale_range)) + rng.uniform(-0.08, 0.08, 2)
-                ) ** max(strength, _LEAST_ZOOM)
+                log_zoom = rng.uniform(*np.log(step.scale_range))
+                log_stretch = rng.uniform(-_STRETCH, _STRETCH, 2)
+                zoom = np.exp(log_zoom + log_stretch) ** max(strength, _LEAST_ZOOM)
                 part = _window(example, tested * zoom, (right - left, bottom - top), mean, rng)
                 canvas[top:bottom, left:right] = part.image
                 parts.append(
                     replace(part, boxes=part.boxes + np.array([left, top] * 2, np.float32))
                 )
-        joined = (
-            np.concatenate([getattr(p, n) for p in parts]) for n in ("boxes", "labels", "ignore")
+        return Example(
+            image=canvas,
+            boxes=np.concatenate([part.boxes for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            ignore=np.concatenate([part.ignore for part in parts]),
         )
-        return Example(canvas, *joined)
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:
@@ -125,7 +141,7 @@ def _window(
     scale, slack = scaled / example.corner[:2], np.array(size) - scaled
     offset = slack * rng.random(2)
     objects = example.boxes[~example.ignore]
-    if len(objects) and rng.random() < 0.5:  # Or most windows on a sparse image would be empty.
+    if len(objects) and rng.random() < _AIMED_SHARE:
         box = objects[rng.integers(len(objects))].reshape(2, 2) * scale
         offset = -box[0] + (size - (box[1] - box[0])) * rng.random(2)
         offset = offset.clip(np.minimum(slack, 0), np.maximum(slack, 0))
@@ -205,7 +221,7 @@ def _jitter(step: steps.ColorJitter, image: np.ndarray, rng: np.random.Generator
     limits = np.array([step.brightness, step.contrast, step.saturation, step.hue])
     brightness, contrast, saturation, hue = rng.uniform(-limits, limits) + np.array([1, 1, 1, 0])
     turn = cv2.Rodrigues(np.full(3, 2 * math.pi * hue / math.sqrt(3)))[0]  # About the grey axis.
-    grey = np.tile([0.114, 0.587, 0.299], (3, 1))
+    grey = np.tile(_BGR_TO_GREY, (3, 1))
     mix = contrast * (grey + saturation * (turn - grey))
     lift = np.full((3, 1), (1 - contrast) * image[::8, ::8].mean())
     return cv2.transform(image, brightness * np.hstack([mix, lift]))

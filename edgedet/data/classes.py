@@ -20,7 +20,7 @@ def class_name(value: object) -> str:
 
 
 def find_classes(names: Collection[str], among: Sequence[str]) -> dict[str, int]:
-    """Return the index in `among` of each of `names` that it has. Everything matches names so.
+    """Return the index in `among` of each of `names` that it has.
 
     Case, spaces, `_` and `-` do not count, unless they tell two classes apart on either side, as
     with the chess pieces "K" and "k".
@@ -42,22 +42,31 @@ def find_classes(names: Collection[str], among: Sequence[str]) -> dict[str, int]
 def match_classes(
     classes: Sequence[str], declared: Collection[str], used: Collection[str], where: object
 ) -> dict[str, int]:
-    """Return the label of each of the data's `declared` names that is one of `classes`.
+    """Return the label of each of the data's names that is one of `classes`.
 
-    Either side may have more classes than the other. When both do, two names may stand for one
-    class, so that is refused. `used` holds the names that have boxes.
+    Args:
+        classes: The model's names, in label order.
+        declared: All of the data's names.
+        used: Those of them that have boxes.
+        where: The dataset, for messages.
+
+    Raises:
+        EdgedetError: Each side has classes that the other lacks, so that two names may stand for
+            one class. Or `classes` holds a name twice.
     """
     exact = {name: label for label, name in enumerate(classes)}
     if len(exact) < len(classes):
-        raise EdgedetError(f"The classes {_few(classes)} hold a name twice. Rename one of them.")
+        raise EdgedetError(
+            f"The classes {_first_names(classes)} hold a name twice. Rename one of them."
+        )
     labels = find_classes(declared, classes)
     matched = set(labels.values())
     data_only = [name for name in declared if name in used and name not in labels]
     model_only = [name for name, label in exact.items() if label not in matched]
     if data_only and model_only:
         raise EdgedetError(
-            f"{where} has the classes {_few(data_only)}, which the model lacks, and the model has "
-            f"{_few(model_only)}, which the data lacks.\n"
+            f"{where} has the classes {_first_names(data_only)}, which the model lacks, and "
+            f"the model has {_first_names(model_only)}, which the data lacks.\n"
             "Classes are matched by name: give them the same names on both sides."
         )
     return labels
@@ -67,6 +76,6 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
-def _few(names: Sequence[str]) -> str:
+def _first_names(names: Sequence[str]) -> str:
     more = f" and {len(names) - 6} more" if len(names) > 6 else ""
     return ", ".join(f"{name!r:.40}" for name in names[:6]) + more

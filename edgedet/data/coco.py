@@ -21,7 +21,7 @@ from edgedet.data.annotations import (
     stated_size,
 )
 from edgedet.data.classes import class_name
-from edgedet.data.folders import UNNAMED, Tree, path_parts, read_start
+from edgedet.data.folders import MAX_PATH_NAMES, UNNAMED, Tree, path_parts, read_start
 from edgedet.data.layout import Part
 from edgedet.data.leftovers import OTHER_TASKS, describe
 from edgedet.errors import EdgedetError
@@ -29,6 +29,8 @@ from edgedet.files import require_file
 
 # Opening every image of a larger split takes minutes on a cold disk. `Sample.read` checks those.
 MAX_CHECKED_IMAGES = 10_000
+
+_PROBES = 50  # The file names by which the folder of the images is found.
 
 _COCO_START = re.compile(rb'[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[\s*[\]{]', re.DOTALL)
 # A damaged file under one of the usual names must be reported, not passed over.
@@ -41,7 +43,7 @@ def find_coco(tree: Tree, file: Path | None) -> list[Part]:
         files = [] if _is_foreign(file) else [file]
     else:
         files = [path for folder in tree.folders() for path in _coco_files(tree, folder)]
-        # Such as results/val.json, with scores in it.
+        # A real file outranks one that only has a usual name, such as results/val.json.
         sound = {tree.split_of(path) for path in files if _starts_as_coco(path)}
         files = [p for p in files if tree.split_of(p) not in sound or _is_like_labels(p)]
     return [Part(path, partial(_read, tree, path), partial(_size, path)) for path in files]
@@ -56,6 +58,7 @@ def _coco_files(tree: Tree, folder: Path) -> list[Path]:
         and path.is_file()
         and not _is_foreign(path)
     ]
+    # COCO's own download has keypoint files beside the instances of a split.
     boxes = {tree.split_of(path) for path in files if path.name.startswith("instances_")}
     return [p for p in files if p.name.startswith("instances_") or tree.split_of(p) not in boxes]
 
@@ -69,8 +72,9 @@ def _is_like_labels(path: Path) -> bool:
 
 
 def _is_foreign(path: Path) -> bool:
+    """Return whether the file is another tool's JSON, such as LabelMe's."""
     kind = describe(str(path))
-    return bool(kind and kind[1]) and not _starts_as_coco(path)
+    return bool(kind and kind.advice) and not _starts_as_coco(path)
 
 
 def _size(path: Path) -> int:
@@ -82,6 +86,8 @@ def _read(tree: Tree, path: Path) -> Annotations:
 
 
 class _CocoFile:
+    """Reads one annotation file, and finds the folder of its images."""
+
     def __init__(self, tree: Tree, path: Path) -> None:
         self.tree, self.path, self.found = tree, path, Annotations()
         self._folder = cache(partial(_find_folder, tree))
@@ -171,7 +177,12 @@ class _CocoFile:
     def _declare_categories(self) -> None:
         entries = self.data["categories"]
         parents = {str(e.get("supercategory")) for e in entries}
-        for entry in sorted(entries, key=lambda e: (type(key := _id(e["id"])) is str, key)):
+
+        def numbers_first(entry: dict[str, Any]) -> tuple[bool, int | str]:
+            category = _id(entry["id"])
+            return isinstance(category, str), category
+
+        for entry in sorted(entries, key=numbers_first):
             category = _id(entry["id"])
             name = self.names[category]
             # Roboflow lists the project itself as the parent of the real categories.
@@ -188,11 +199,13 @@ class _CocoFile:
 
     def _image_folder(self) -> tuple[str, int]:
         """Return the folder that file names start from, and how many leading parts to drop."""
-        entries = self.data["images"][:: len(self.data["images"]) // 50 + 1]
+        stride = len(self.data["images"]) // _PROBES + 1
+        entries = self.data["images"][::stride]
         probes = [parts for e in entries if isinstance(e, dict) and (parts := _file_parts(e))]
+        depth = min(max(map(len, probes), default=0), MAX_PATH_NAMES)
         best, most = (str(self.path.parent), 0), 0
         for folders in self._candidate_folders():
-            for dropped, folder in product(range(max(map(len, probes), default=0))[:20], folders):
+            for dropped, folder in product(range(depth), folders):
                 hits = sum(bool(self._locate(folder, dropped, parts)) for parts in probes)
                 if hits > most:
                     best, most = (folder, dropped), hits
@@ -209,10 +222,9 @@ class _CocoFile:
         """Splits often reuse file names, and a file that names no split could be of either."""
         split = self.tree.split_of
         chosen, dropped = Path(best[0]), best[1]
-        if not chosen.is_relative_to(self.tree.root) or split(chosen) in (
-            UNNAMED,
-            split(self.path),
-        ):
+        if not chosen.is_relative_to(self.tree.root):
+            return
+        if split(chosen) in (UNNAMED, split(self.path)):
             return
         for folder in folders:
             rival = split(Path(folder)) != split(chosen)
@@ -229,10 +241,11 @@ class _CocoFile:
         def rank(folder: Path) -> tuple[bool, ...]:
             name = folder.name.lower()
             namesake = bool(re.search(rf"(^|_){re.escape(name)}($|_)", self.path.stem.lower()))
-            return tree.split_of(folder) != split, "image" not in name, not namesake  # Not "masks".
+            # A folder of masks has the same file names, so one called images comes before it.
+            return tree.split_of(folder) != split, "image" not in name, not namesake
 
         ranked: dict[Path, None] = {}
-        for top in (folder for folder in (home, *home.parents) if folder.is_relative_to(tree.root)):
+        for top in tree.up_to_root(home):
             group = sorted((f for f in tree.folders(top) if f not in ranked), key=rank)
             ranked |= dict.fromkeys(group)
             yield [str(folder) for folder in group if tree.split_of(folder) in (split, UNNAMED)]

@@ -16,9 +16,12 @@ def copies(paths: Sequence[str], others: Sequence[str]) -> np.ndarray:
     same = set(others)
     suspects, originals = [path for path in paths if path not in same], list(same)
     for measure in (os.path.getsize, _middle, _digest):  # Each costs more, and sees fewer files.
+        if not suspects or not originals:
+            suspects = []
+            break
         key = cache(measure)
-        shared = set(map(key, suspects)) & set(map(key, originals)) if originals else set()
-        suspects = [path for path in suspects if shared and key(path) in shared]
+        shared = set(map(key, suspects)) & set(map(key, originals))
+        suspects = [path for path in suspects if key(path) in shared]
         originals = [path for path in originals if key(path) in shared]
     same.update(suspects)
     return np.array([path in same for path in paths], bool)

@@ -59,7 +59,7 @@ class Split:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> Sample:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # Counts a negative index from the end, and checks it.
         rows = slice(self.offsets[index], self.offsets[index + 1])
         boxes, labels, ignore = self.boxes[rows], self.labels[rows], self.ignore[rows]
         for view in (boxes, labels, ignore):
@@ -76,12 +76,22 @@ class Split:
         """(M,) int64: the index of each box's image."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
+    @property
+    def crowd(self) -> np.ndarray:
+        """(M,) bool: the boxes on which a detection is neither right nor wrong."""
+        return self.truth[:, 5] > 0
+
+    def spread_indices(self, most: int) -> list[int]:
+        """Return the indices of at most `most` images, evenly spaced over the split."""
+        return np.unique(np.linspace(0, len(self) - 1, most).astype(int)).tolist()
+
     def subset(self, indices: Sequence[int] | np.ndarray) -> Split:
         """Return the images at `indices`, in that order."""
         chosen = np.asarray(indices, np.int64)
         counts = np.diff(self.offsets)[chosen]
         offsets = np.concatenate([[0], np.cumsum(counts)])
-        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[:-1][chosen] - offsets[:-1], counts)
+        shifts = self.offsets[:-1][chosen] - offsets[:-1]  # From each image's new rows to its old.
+        rows = np.arange(offsets[-1]) + np.repeat(shifts, counts)
         return replace(
             self,
             paths=self.paths[chosen],

@@ -16,6 +16,7 @@ MAX_FOLDERS = 100_000
 MAX_PATH_NAMES = 20  # The most names of a foreign path that are tried.
 UNNAMED = "all"  # The split of files whose names and folders do not say.
 
+_MAX_DEPTH = 100  # Of a path that is searched for in any case. It bounds the recursion.
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<trainval>train[-_]?val)|(?P<train>train(?:ing)?)"
     r"|(?P<val>(?:mini)?val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))(?:set|data)?(?![a-z])"
@@ -25,7 +26,7 @@ _LABEL_WORD = re.compile(r"(?<![a-z])(?:labels?|annot(?:ation)?s?|anns?|xmls?)(?
 
 
 def split_name(*parts: str) -> str:
-    """Return the split that the last telling part of a path names, as "val" for `valid2017`."""
+    """Return the split named by the last of `parts` that names one, as "val" for `valid2017`."""
     for part in reversed(parts):
         if found := list(_SPLIT.finditer(_words(part))):
             return str(found[-1].lastgroup)
@@ -129,6 +130,7 @@ class Tree:
         return self._list(str(folder))[0]
 
     def files(self, folder: Path, *suffixes: str) -> list[Path]:
+        """Return the files in `folder` whose lower-case names end in one of `suffixes`."""
         return [folder / name for name in self.names(folder) if name.lower().endswith(suffixes)]
 
     def images(self, folder: str | Path) -> list[str]:
@@ -150,7 +152,10 @@ class Tree:
         """Return the file or folder `path`, in any case, if it exists."""
         if os.path.exists(path):
             return path
-        if len(path.parts) > 100 or path == path.parent or not (folder := self.locate(path.parent)):
+        if len(path.parts) > _MAX_DEPTH or path == path.parent:
+            return None
+        folder = self.locate(path.parent)
+        if folder is None:
             return None
         found = self.find(folder, path.name)
         return Path(found) if found else self.child(folder, path.name.lower())
@@ -165,9 +170,9 @@ class Tree:
 
     def label_folders(self, folder: Path) -> list[Path]:
         """Return where the labels of the images in `folder` may be, the likeliest first."""
-        places = [*self._twins(folder, _IMAGE_WORD, _LABEL_WORD), folder]
-        places += self._called(folder, _LABEL_WORD)
-        if folder != self.root and (beside := self._called(folder.parent, _LABEL_WORD)):
+        places = [*self._counterparts(folder, _IMAGE_WORD, _LABEL_WORD), folder]
+        places += self._children_called(folder, _LABEL_WORD)
+        if folder != self.root and (beside := self._children_called(folder.parent, _LABEL_WORD)):
             places += [labels / folder.name for labels in beside]
             if sum(map(self.has_images, self.children(folder.parent))) == 1:
                 places += beside
@@ -175,14 +180,14 @@ class Tree:
 
     def image_folders(self, folder: Path) -> list[Path]:
         """Return where the images of the labels in `folder` may be, the likeliest first."""
-        places = [folder, *self._twins(folder, _LABEL_WORD, _IMAGE_WORD)]
-        places += self._called(folder, _IMAGE_WORD)
+        places = [folder, *self._counterparts(folder, _LABEL_WORD, _IMAGE_WORD)]
+        places += self._children_called(folder, _IMAGE_WORD)
         if _LABEL_WORD.fullmatch(folder.name.lower()):
             places.append(folder.parent)
         if _LABEL_WORD.fullmatch(folder.parent.name.lower()):
             places.append(folder.parent.parent / folder.name)
         if not any(map(self.has_images, places)):
-            places += self._called(folder.parent, _IMAGE_WORD)
+            places += self._children_called(folder.parent, _IMAGE_WORD)
         if not any(map(self.has_images, places)) and folder != self.root:
             places += [
                 other
@@ -191,18 +196,20 @@ class Tree:
             ]
         return list(filter(self.has_images, dict.fromkeys(places)))
 
-    def _called(self, folder: Path, word: re.Pattern[str]) -> list[Path]:
+    def _children_called(self, folder: Path, word: re.Pattern[str]) -> list[Path]:
         return [folder / name for name in self._with_word(folder, word).get("", ())]
 
-    def _twins(self, folder: Path, word: re.Pattern[str], other: re.Pattern[str]) -> list[Path]:
+    def _counterparts(
+        self, folder: Path, word: re.Pattern[str], other: re.Pattern[str]
+    ) -> list[Path]:
         """Swap `word` in a path for `other`: a/train_images/b gives a/train_labels/b."""
-        twins, parts = [], folder.parts
+        swapped, parts = [], folder.parts
         for at in reversed(range(1, len(parts))):
             rest, count = word.subn("", _words(parts[at]))
             if count:
                 names = self._with_word(Path(*parts[:at]), other).get(rest, ())
-                twins += [Path(*parts[:at], name, *parts[at + 1 :]) for name in names]
-        return list(filter(None, map(self.locate, twins)))
+                swapped += [Path(*parts[:at], name, *parts[at + 1 :]) for name in names]
+        return list(filter(None, map(self.locate, swapped)))
 
     def _with_word(self, folder: Path, word: re.Pattern[str]) -> dict[str, list[str]]:
         """Return the names of the folders in `folder` that hold `word`, by the rest of them."""
@@ -230,10 +237,11 @@ class Tree:
 
     def split_of(self, path: Path) -> str:
         """Return the split that a path below the root names, or else that the root does."""
-        own = (
-            self.root.name if _SPLIT.fullmatch(self.root.name.lower().rstrip("0123456789")) else ""
-        )
-        return split_name(own, *path.relative_to(self.root).parts)
+        root_name = self.root.name.lower().rstrip("0123456789")
+        names = path.relative_to(self.root).parts
+        if _SPLIT.fullmatch(root_name):  # As val2017 is, and my_test_data is not.
+            return split_name(self.root.name, *names)
+        return split_name(*names)
 
     def _list(self, folder: str) -> tuple[list[str], list[str]]:
         if folder not in self._listings:
@@ -264,4 +272,5 @@ class Tree:
 
 
 def fold(name: str) -> str:
+    """Return a name in the form in which case and Unicode composition do not count."""
     return unicodedata.normalize("NFC", name).casefold()

@@ -11,6 +11,7 @@ from pathlib import Path
 from edgedet.data.annotations import Annotations
 from edgedet.data.folders import UNNAMED, Tree, split_name, without_split
 
+# What a split's name may hold besides the split, as in train_images or val2017.
 _FILLER = re.compile(
     r"(jpeg)?images?|imgs?|labels?|annot(ation)?s?|xmls?|instances|data(set)?|split|coco|json|obj"
     r"|[\W\d_]"
@@ -43,9 +44,13 @@ def with_splits(tree: Tree, parts: Sequence[Part]) -> list[Part]:
 def _descend(
     paths: list[tuple[str, ...]], depth: int, split: str, *, settled: bool
 ) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Yield each path with its split. All share their first `depth` names, which say `split`.
+    """Yield each path, a tuple of names, with its split.
 
-    Once that is `settled`, only a whole layout below changes it: val/train holds trains.
+    Args:
+        depth: How many leading names all `paths` share.
+        split: The split that those names say.
+        settled: Whether a folder above was one of several splits. Then only a training and a
+            validation folder together change it, so that val/train is validation data on trains.
     """
     below = defaultdict(list)
     for path in paths:
@@ -54,7 +59,7 @@ def _descend(
         else:
             below[path[depth]].append(path)
     named = _splits_among(list(below))
-    if settled and not _is_whole(set(named.values())):
+    if settled and not _has_train_and_held_out(set(named.values())):
         named = {}
     for name, group in below.items():
         chosen = name in named and len(below) > 1
@@ -62,9 +67,9 @@ def _descend(
 
 
 def _splits_among(siblings: list[str]) -> dict[str, str]:
-    """Return the split of each name that is one. Beside highway, test_track is a place.
+    """Return the split of each of a folder's entries that is one.
 
-    Beside train and val, it is a split.
+    The others decide: test_track is a split beside train and val, and a place beside highway.
     """
     named = {name: split for name in siblings if (split := split_name(name)) != UNNAMED}
     if len(named) == len(siblings) and len(set(named.values())) > 1:
@@ -76,8 +81,8 @@ def _splits_among(siblings: list[str]) -> dict[str, str]:
     if len(siblings) > 1 and alike[""] == {"val"}:  # As in valid and expired.
         named = {name: split for name, split in named.items() if name.lower() != "valid"}
     sure = {n: split for n, split in named.items() if not rests[n] or len(alike[rests[n]]) > 1}
-    return named if _is_whole(set(sure.values())) else sure
+    return named if _has_train_and_held_out(set(sure.values())) else sure
 
 
-def _is_whole(splits: set[str]) -> bool:
+def _has_train_and_held_out(splits: set[str]) -> bool:
     return bool(splits & {"train", "trainval"} and splits & {"val", "test"})

@@ -8,12 +8,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from edgedet.data.folders import Tree, is_image, read_start
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _OTHER_IMAGES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".jxl")
 _VIDEOS = (".mkv", ".m4v", ".wmv", ".asf", ".flv", ".ts", ".mts", ".dav", ".h264", ".h265", ".mjpg")
+_START_BYTES = 1 << 16
+_NAMED_FILES = 3  # More in one folder are counted.
+_NAMED_FOLDERS = 5
 _CONVERT = "Convert it to COCO, VOC or YOLO."
 
 # Suffix, a pattern in the file's start, what such a file is, and what to do if we cannot read it.
@@ -38,24 +42,34 @@ _ANNOTATIONS = (
 OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")  # COCO's files without boxes.
 
 
-def describe(path: str) -> tuple[str, str] | None:
-    """Return what a file is and the step that makes it usable, or None if it is no data."""
+class FileKind(NamedTuple):
+    """What a file is, in the words of a message."""
+
+    what: str
+    advice: str = ""  # The step that makes it usable, if it holds labels that we cannot read.
+
+
+def describe(path: str) -> FileKind | None:
+    """Return what a file is, or None if it is no data."""
     name = os.path.basename(path).lower()
     suffix = os.path.splitext(name)[1]
     if is_image(name):
-        return "images that no annotation or split names", ""
+        return FileKind("images that no annotation or split names")
     media = mimetypes.types_map.get(suffix, "")
     if media.startswith("image/") or suffix in _OTHER_IMAGES:
-        return "images in a format that edgedet does not read", ""
+        return FileKind("images in a format that edgedet does not read")
     if media.startswith("video/") or suffix in _VIDEOS:
-        return "videos, as only images can be labelled", ""
+        return FileKind("videos, as only images can be labelled")
     if suffix in _ARCHIVES:
-        return "an archive", "Unpack it, and give the folder."
+        return FileKind("an archive", "Unpack it, and give the folder.")
     kinds = [kind for kind in _ANNOTATIONS if kind[0] == suffix]
     if not kinds or name.startswith(OTHER_TASKS):
         return None
-    start = read_start(path, 1 << 16)
-    return next(((what, step) for _, sign, what, step in kinds if re.search(sign, start)), None)
+    start = read_start(path, _START_BYTES)
+    for _, pattern, what, advice in kinds:
+        if re.search(pattern, start):
+            return FileKind(what, advice)
+    return None
 
 
 def unused_files(tree: Tree, folders: Iterable[Path], seen: Iterable[str]) -> list[str]:
@@ -78,9 +92,9 @@ def leftover_notes(files: Iterable[str], reason: str) -> list[str]:
     """Return a line for each kind of data among `files`. `reason` is why annotations go unread."""
     kinds = defaultdict(list)
     for path in files:
-        if found := describe(path):
-            what, step = found
-            if step:
+        if kind := describe(path):
+            what = kind.what
+            if kind.advice:
                 what += ", which edgedet does not read"
             elif not what.startswith(("images", "videos")):
                 what += f", {reason}"
@@ -94,8 +108,8 @@ def few_files(paths: list[str]) -> str:
     for path in paths:
         folders[os.path.dirname(path)].append(path)
     shown = [
-        ", ".join(files) if len(files) <= 3 else f"{len(files):,} in {folder}"
+        ", ".join(files) if len(files) <= _NAMED_FILES else f"{len(files):,} in {folder}"
         for folder, files in folders.items()
     ]
-    rest = sum(map(len, list(folders.values())[5:]))
-    return ", ".join(shown[:5]) + (f" and {rest:,} in other folders" if rest else "")
+    rest = sum(map(len, list(folders.values())[_NAMED_FOLDERS:]))
+    return ", ".join(shown[:_NAMED_FOLDERS]) + (f" and {rest:,} in other folders" if rest else "")

@@ -26,8 +26,10 @@ from edgedet.errors import EdgedetError
 from edgedet.models.batch import Targets
 
 _CACHE_BYTES = 2**30  # A dataset whose decoded images fit in this is decoded once.
-_REDRAWS = 100
+_CACHE_SCALE = 0.75  # An image that is never shown larger than this is shrunk once, when read.
+_REDRAWS = 100  # The images to try in place of one that augmentation leaves with no box.
 _SHARED_MEMORY = Path("/dev/shm")  # On Linux, workers hand their batches over in it.
+_SHARED_MEMORY_SHARE = 0.8  # NCCL needs some too.
 _PREFETCH = 2  # The batches that a DataLoader's worker keeps ready.
 
 
@@ -41,6 +43,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Batch:
+    """Images padded to one size, with their boxes and the files that they were made from."""
+
     pixels: Tensor  # (B, H, W, 3) uint8, in the network's channel order.
     targets: Targets
     files: tuple[str, ...]
@@ -79,24 +83,31 @@ class DataOrder:
             usable &= np.bincount(owner, minlength=len(split)) > 0
         if not usable.any():
             raise EdgedetError("The config's filter_cfg leaves no training images. Check min_size.")
-        weights = (
-            _rarity(owner, split.labels[~split.ignore], len(split)) ** loading.balance * usable
-        )
+        rarity = _rarity(owner, split.labels[~split.ignore], len(split))
+        weights = rarity**loading.balance * usable
         self._cumulative = np.cumsum(weights / weights.sum())
         self._repeat = loading.repeat
-        wide = split.sizes[:, 1] >= split.sizes[:, 0] if loading.group_by_shape else usable
-        self._groups = [
-            (m, weights[m]) for x in (wide, ~wide) if len(m := np.flatnonzero(x & usable))
-        ]
+        groups = [usable]  # A batch is drawn from one group.
+        if loading.group_by_shape:
+            wide = split.sizes[:, 1] >= split.sizes[:, 0]
+            groups = [usable & wide, usable & ~wide]
+        self._groups = [(np.flatnonzero(group), weights[group]) for group in groups if group.any()]
         self.steps_per_epoch = sum(self._steps(members) for members, _ in self._groups)
 
     def _steps(self, members: np.ndarray) -> int:
         return math.ceil(len(members) * self._repeat / self.batch_size)
 
     def draw(self, rng: np.random.Generator) -> int:
+        """Return the index of a random image, by the same weights as an epoch's."""
         return int(self._cumulative.searchsorted(rng.random() * self._cumulative[-1], "right"))
 
     def shares(self, steps: range, rank: int, processes: int) -> Iterator[Share]:
+        """Yield one process's part of each step.
+
+        Args:
+            steps: From the first step to make, counted from 0, to the run's end.
+            rank: The process's number, from 0, among `processes`.
+        """
         epoch, indices, seeds = -1, np.empty(0), np.empty(0)
         for step in steps:
             if step // self.steps_per_epoch != epoch:
@@ -112,7 +123,8 @@ class DataOrder:
             # Evenly spaced draws: each image comes as near to its share of the slots as can be.
             slots, order = self._steps(members) * self.batch_size, rng.permutation(len(members))
             edges = np.cumsum(weights[order])
-            drawn = edges[:-1].searchsorted((np.arange(slots) + rng.random()) * edges[-1] / slots)
+            positions = (np.arange(slots) + rng.random()) * edges[-1] / slots
+            drawn = edges[:-1].searchsorted(positions)
             batches.append(rng.permutation(members[order[drawn]]).reshape(-1, self.batch_size))
         indices = rng.permutation(np.concatenate(batches))
         return indices, rng.integers(2**62, size=indices.shape)
@@ -122,9 +134,9 @@ def _rarity(owner: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
     """How many times fewer images show each image's rarest class than the commonest class."""
     rarity = np.ones(count)
     if len(labels):
-        pairs = np.unique(labels * count + owner)
-        showing = np.bincount(pairs // count)
-        np.maximum.at(rarity, pairs % count, showing.max() / showing[pairs // count])
+        classes, images = np.divmod(np.unique(labels * count + owner), count)  # Each pair once.
+        showing = np.bincount(classes)
+        np.maximum.at(rarity, images, showing.max() / showing[classes])
     return rarity
 
 
@@ -135,7 +147,8 @@ class BatchMaker(torch.utils.data.Dataset):
         self, split: Split, order: DataOrder, loading: Loading, config: ModelConfig
     ) -> None:
         self._split, self._order, self._config = split, order, config
-        self._augment = Augmenter(loading.pipeline, config.preprocess(), self._draw)
+        self._preprocess = config.preprocess()
+        self._augment = Augmenter(loading.pipeline, self._preprocess, self._draw)
         first = loading.pipeline[0] if loading.pipeline else None
         self._largest_zoom = first.scale_range[1] if isinstance(first, ScaleCrop) else math.inf
         self._cache: dict[int, Example] = {}
@@ -160,15 +173,14 @@ class BatchMaker(torch.utils.data.Dataset):
         if self._config.input.fixed:
             return batch.pixels.nbytes
         # Such a config's batches differ in size, up to about that of its test pipeline.
-        tested = len(share.images) * math.prod(self._config.preprocess().canvas) * 3
+        tested = len(share.images) * math.prod(self._preprocess.canvas) * 3
         return max(batch.pixels.nbytes, tested)
 
     def _augmented(self, index: int, seed: int, remaining: float) -> Example:
         rng = np.random.default_rng(seed)
         for attempt in range(_REDRAWS):
-            example = self._augment(
-                self._draw(rng) if attempt else self._read(index), rng, remaining
-            )
+            original = self._draw(rng) if attempt else self._read(index)
+            example = self._augment(original, rng, remaining)
             if example is not None:
                 return example
         raise EdgedetError(
@@ -184,11 +196,9 @@ class BatchMaker(torch.utils.data.Dataset):
         if index in self._cache:
             return self._cache[index]
         example = Example(sample.read(), sample.boxes, sample.labels, sample.ignore)
-        needed = (
-            max(self._config.preprocess().geometry(sample.height, sample.width)[2:])
-            * self._largest_zoom
-        )
-        if needed < 0.75:  # A photograph is kept at the most that the pipeline can show of it.
+        test_scale = max(self._preprocess.geometry(sample.height, sample.width)[2:])
+        needed = test_scale * self._largest_zoom
+        if needed < _CACHE_SCALE:
             size = (math.ceil(sample.width * needed), math.ceil(sample.height * needed))
             image = cv2.resize(example.image, size, interpolation=cv2.INTER_LINEAR)
             example = example.moved(image, example.boxes * (size * 2) / example.corner)
@@ -202,6 +212,14 @@ class BatchMaker(torch.utils.data.Dataset):
 def collate(
     examples: Sequence[Example], config: ModelConfig, seeds: tuple[int, ...]
 ) -> tuple[Tensor, Targets]:
+    """Pad B examples at the bottom and right to one size, and their boxes to one count.
+
+    Args:
+        seeds: One for each example, for the random choices that the loss makes.
+
+    Returns:
+        (B, H, W, 3) uint8 pixels in the network's channel order, and their targets.
+    """
     settings = config.preprocessor
     sizes = np.array([example.image.shape[:2] for example in examples])
     padded = np.array([settings.padded(*size) for size in sizes])
@@ -213,9 +231,10 @@ def collate(
     pixels = np.zeros((len(examples), *canvas, 3), np.uint8)
     boxes, labels = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int64)
     real, crowd = np.zeros(shape, bool), np.zeros(shape, bool)
+    rgb = config.preprocess().rgb
     for slot, example in enumerate(examples):
         image, count = example.image, len(example.boxes)
-        if config.preprocess().rgb:
+        if rgb:
             image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
         pixels[slot, : image.shape[0], : image.shape[1]] = image
         boxes[slot, :count], labels[slot, :count] = example.boxes, example.labels
@@ -235,7 +254,7 @@ def fit_workers(wanted: int, batch_bytes: int, processes: int) -> int:
     """Return how many workers, up to `wanted`, each of a machine's processes has memory for."""
     if not _SHARED_MEMORY.is_dir():
         return wanted
-    room = shutil.disk_usage(_SHARED_MEMORY).free * 0.8 / processes  # NCCL needs some too.
+    room = shutil.disk_usage(_SHARED_MEMORY).free * _SHARED_MEMORY_SHARE / processes
     waiting = int(room / batch_bytes) - 1  # One more is being copied out.
     return max(min(wanted, waiting // _PREFETCH), 0)
 
@@ -243,10 +262,17 @@ def fit_workers(wanted: int, batch_bytes: int, processes: int) -> int:
 def load_batches(
     maker: BatchMaker, shares: Iterator[Share], *, workers: int, pin: bool
 ) -> Iterator[Batch]:
-    """One loader serves the whole run, so workers start once and read ahead across epochs."""
+    """Yield the batch of each share, in order.
+
+    One loader serves the whole run, so workers start once and read ahead across epochs.
+
+    Args:
+        workers: The processes that make batches. With 0, this one does.
+        pin: Whether to page-lock batches, for faster copies to a GPU.
+    """
     loader = DataLoader(
         maker,
-        None,
+        batch_size=None,  # `maker` gives whole batches.
         sampler=shares,
         num_workers=workers,
         pin_memory=pin,

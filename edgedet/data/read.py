@@ -41,15 +41,18 @@ def is_dataset(path: PathLike) -> bool:
 def load_dataset(
     path: PathLike, *, classes: Sequence[str] | None = None, seed: int = 0, holdout: int = HOLDOUT
 ) -> Dataset:
-    """Return the training and validation splits of a folder, COCO file or `data.yaml`.
+    """Return the training and validation splits of a folder, or of a file that describes one.
 
     Args:
         classes: The names to train on, in label order. By default, those of the data.
         seed: Chooses the validation images when the data has none.
         holdout: The version of the rule that chooses them. A stored model needs its own.
+
+    Raises:
+        EdgedetError: The data is malformed or ambiguous, or has no training boxes.
     """
     with _reading(path):
-        data = _Data(path)
+        data = _DatasetReader(path)
         if "train" not in data.parts:
             raise EdgedetError(
                 f"{path} has no training split, only {' and '.join(data.parts)}. "
@@ -78,13 +81,17 @@ def load_split(
             the training split, or of whichever there is.
         classes: A model's names. Labels index them, whatever order the data has.
         seed, holdout: As in `load_dataset`.
+
+    Raises:
+        EdgedetError: The data is malformed or ambiguous, or lacks the split.
     """
     with _reading(path):
-        data = _Data(path)
+        data = _DatasetReader(path)
         name = split_name(which)
         if name not in ("train", "val", "test") and which != UNNAMED:
             raise EdgedetError(f"There is no split {which!r}. Choose train, val, test or all.")
-        if "train" in data.parts and (name == "train" or (name == "val" and data.holds_out())):
+        has_train = "train" in data.parts
+        if has_train and (name == "train" or (name == "val" and data.holds_out())):
             if name == "val" and holdout == 1:
                 require_rule_1_images(data.tree, data.parts["train"])
             train, val = data.train_and_val(classes, seed, holdout)
@@ -100,7 +107,7 @@ def load_split(
         return data.splits([name], classes)[0]
 
 
-class _Data:
+class _DatasetReader:
     """A dataset's parts by split. Each split is read once, when it is needed."""
 
     def __init__(self, path: PathLike) -> None:
@@ -205,9 +212,9 @@ class _Data:
         for part in parts:
             found = part.read()
             again = [path in owners for path in found.paths]
-            if any(again) and (
-                self.format == "COCO" or (self.format == "VOC" and part.place.is_dir())
-            ):
+            # Lists may overlap, as they lead to the same labels. These bring labels of their own.
+            own_labels = self.format == "COCO" or (self.format == "VOC" and part.place.is_dir())
+            if any(again) and own_labels:
                 raise EdgedetError(
                     f"{owners[found.paths[again.index(True)]]} and {part.place} label the same "
                     "images.\nMove one of them out of the folder, or give a COCO file itself."
@@ -261,11 +268,11 @@ def _recognise(path: PathLike) -> tuple[str, Tree, list[Part]]:
 
 def _what_it_is_instead(path: PathLike, tree: Tree) -> str:
     files = unused_files(tree, tree.folders(), ()) if os.path.isdir(path) else [os.fspath(path)]
-    kinds = {found: file for file in reversed(files) if (found := describe(file))}
-    for (what, step), file in sorted(kinds.items(), key=lambda item: "archive" in item[0][0]):
-        if step:
-            return f"{file} is {what}, which edgedet does not read.\n{step}"
-    present = "".join(f" There are {what}, such as {file}." for (what, _), file in kinds.items())
+    examples = {kind: file for file in reversed(files) if (kind := describe(file))}
+    for kind in sorted(examples, key=lambda kind: "archive" in kind.what):  # Archives last.
+        if kind.advice:
+            return f"{examples[kind]} is {kind.what}, which edgedet does not read.\n{kind.advice}"
+    present = "".join(f" There are {kind.what}, such as {file}." for kind, file in examples.items())
     return (
         f"Found no COCO, VOC or YOLO dataset in {path}.{present}\n"
         "Give the folder that holds both images and labels, a COCO .json or a data.yaml."
@@ -283,9 +290,9 @@ def _taken_for_training(tree: Tree, extra: list[Part], splits: dict[str, list[Pa
 
 def _check(found: Annotations, what: str) -> None:
     if not found.paths:
-        why = [f" It has {reason}, such as {where[0]}." for reason, where in found.skipped.items()]
         raise EdgedetError(
-            f"{what} has no usable image.{''.join(why[:1])}\nPut the images beside their labels."
+            f"{what} has no usable image.{_first_reason(found.skipped)}\n"
+            "Put the images beside their labels."
         )
     if found.in_fractions():
         raise EdgedetError(f"{what} has boxes in fractions of the image. Give them in pixels.")
@@ -297,9 +304,11 @@ def _why_no_boxes(train: Split) -> str:
             "no boxes to learn from: every box is marked iscrowd, ignore or difficult.\n"
             "Clear that mark on single objects."
         )
-    why = [
-        f" It has {reason}, such as {where[0]}."
-        for reason, where in train.skipped.items()
-        if not reason.startswith("images")
-    ]
-    return f"no boxes.{''.join(why[:1])} Check the labels."
+    of_boxes = {why: at for why, at in train.skipped.items() if not why.startswith("images")}
+    return f"no boxes.{_first_reason(of_boxes)} Check the labels."
+
+
+def _first_reason(skipped: dict[str, list[str]]) -> str:
+    for reason, places in skipped.items():
+        return f" It has {reason}, such as {places[0]}."
+    return ""

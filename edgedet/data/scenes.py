@@ -16,7 +16,7 @@ from edgedet.spec import Size
 
 CLASSES = ("circle", "square", "triangle")
 SIZE = (360, 640)
-_CORNERS = (48, 4, 3)
+_CORNERS = (48, 4, 3)  # By class. A circle is drawn as a polygon too.
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class _Shape:
     label: int
     radius: float
     colour: list[int]
-    start: np.ndarray  # With `speed`: x and y as shares of the room that it has, and its angle.
-    speed: np.ndarray
+    start: np.ndarray  # x and y, as shares of the room that it has, and its angle in radians.
+    speed: np.ndarray  # The change of `start` in a second.
 
     def outline(self, time: float, size: Size) -> np.ndarray:
         *place, angle = self.start + self.speed * time
-        bounced = np.abs((np.array(place) + 1) % 2 - 1)
+        bounced = np.abs((np.array(place) + 1) % 2 - 1)  # A triangle wave from 0 to 1.
         centre = self.radius + bounced * (np.array(size[::-1]) - 2 * self.radius)
         turns = angle + np.linspace(0, 2 * math.pi, _CORNERS[self.label], endpoint=False)
         return centre + self.radius * np.stack([np.cos(turns), np.sin(turns)], 1)

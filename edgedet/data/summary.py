@@ -11,6 +11,7 @@ from rich.text import Text
 from edgedet.data.dataset import Dataset, Split
 
 MAX_ROWS = 100
+_NAMED_CLASSES = 10
 
 
 def summary_table(dataset: Dataset) -> Group:
@@ -40,8 +41,9 @@ def summary_table(dataset: Dataset) -> Group:
             lines.append(f"{name}: Crowd or difficult boxes, which are not trained on: {marked:,}.")
     for name, boxes in zip(splits, counts[:, 1::2].T, strict=True):
         if absent := [dataset.classes[label] for label in np.flatnonzero(boxes == 0)]:
-            more = f" and {len(absent) - 10:,} more" if len(absent) > 10 else ""
-            lines.append(f"{name}: No boxes of {', '.join(absent[:10])}{more}.")
+            shown, others = absent[:_NAMED_CLASSES], absent[_NAMED_CLASSES:]
+            more = f" and {len(others):,} more" if others else ""
+            lines.append(f"{name}: No boxes of {', '.join(shown)}{more}.")
     return Group(table, *map(Text, lines))
 
 
@@ -60,5 +62,7 @@ def _skipped(split: Split) -> list[str]:
 def _class_counts(split: Split) -> np.ndarray:
     """Return (classes, 2): how many images and boxes each class has."""
     count, labels = max(len(split.classes), 1), split.labels[~split.ignore]
+    # Each (image, class) as one number, so that an image counts once for a class.
     pairs = np.unique(split.box_images[~split.ignore] * count + labels)
-    return np.column_stack([np.bincount(v, minlength=count) for v in (pairs % count, labels)])
+    images = np.bincount(pairs % count, minlength=count)
+    return np.column_stack([images, np.bincount(labels, minlength=count)])

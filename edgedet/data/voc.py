@@ -31,14 +31,15 @@ _LIST = re.compile(r"trainval|train|val|valid|validation|test", re.I)
 def find_voc(tree: Tree, file: Path | None) -> list[Part]:
     """Return the splits that lists such as those in `ImageSets` state, or else the folders."""
     parts = []
-    listed: dict[tuple[Path, ...], list[Path]] = defaultdict(list)  # Lists: the files they are of.
+    listed: dict[tuple[Path, ...], list[Path]] = defaultdict(list)  # XML files, by their lists.
     lists_in = cache(partial(_lists, tree))
     for folder in tree.folders():
         files = tree.files(folder, ".xml")
         if not any(re.search(rb"<annotation[\s>]", read_start(path, 4096)) for path in files):
             continue
-        homes = [f for f in (folder, *folder.parents) if f.is_relative_to(tree.root)]
-        homes += [folder.parent] if folder == tree.root else []
+        homes = tree.up_to_root(folder)
+        if folder == tree.root:  # Annotations/ itself was given, with ImageSets/ beside it.
+            homes.append(folder.parent)
         if lists := next(filter(None, map(lists_in, homes)), None):
             listed[lists] += files
         else:
@@ -78,6 +79,7 @@ def _entries(listing: Path, files: list[Path]) -> tuple[list[Path], list[str]]:
         *above, name = map(fold, path_parts(line) or [line])
         stem = os.path.splitext(name)[0] if is_image(name) or name.endswith(".xml") else name
         found = by_stem.get(name) or by_stem.get(stem, [])
+        # Narrow them by the line's folders, from the innermost, for as long as those match.
         for depth, folder in enumerate(reversed(above), 2):
             alike = [p for p in found if fold("".join(p.parts[-depth:][:1])) == folder]
             if not alike and (depth > 2 or folder not in folders):
@@ -129,7 +131,8 @@ def _read_file(tree: Tree, path: Path, folders: list[Path], found: Annotations) 
     stated = (path_parts(_text(root, "filename")) or [path.stem])[-1]
     stems = [path.stem, os.path.splitext(path.stem)[0] if is_image(path.stem) else path.stem]
     others = (os.path.splitext(stated)[0], stated)
-    if not any(tree.find(path.parent, f"{stem}.xml") for stem in others):  # Or it has its own.
+    has_own_xml = any(tree.find(path.parent, f"{stem}.xml") for stem in others)
+    if not has_own_xml:
         stems += others
     file = next(filter(None, (tree.find_image(folders, stem) for stem in stems)), None)
     if file is None:

@@ -10,7 +10,7 @@ from edgedet.config.training import EarlyStopping
 
 def reason_to_stop(rule: EarlyStopping, validations: Sequence[dict[str, float]]) -> str | None:
     """Say why training should end after these summaries, oldest first, or return None."""
-    sign = -1 if rule.rule == "less" else 1
+    sign = -1 if rule.rule == "less" else 1  # So that more is always better.
     best, waited = -math.inf, 0
     for summary in validations:
         score = summary[rule.metric]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from edgedet.analysis.metrics import Metrics, evaluate_detections
+from edgedet.analysis.metrics import evaluate_detections
 from edgedet.config.training import Loop
 from edgedet.data.dataset import Split
 from edgedet.data.loader import Batch
@@ -27,6 +27,8 @@ from edgedet.train.schedule import Schedule
 from edgedet.train.work_dir import WorkDir
 
 _SAVE_SECONDS = 300  # The most work that a kill can lose in a long epoch.
+_MOST_STEPS_A_ROW = 50  # Of the log. A short epoch has two rows.
+# MMDetection's names, so that one tool reads both kinds of log.
 _LOG_NAMES = {"AP": "bbox_mAP", "AP50": "bbox_mAP_50", "AP75": "bbox_mAP_75"}
 _LOG_NAMES |= {f"AP{size}": f"bbox_mAP_{size}" for size in "sml"}
 
@@ -41,6 +43,8 @@ class _Step:
 
 @dataclass(kw_only=True)
 class Run:
+    """The trainer: it takes steps, and writes the log, validations and checkpoints of a run."""
+
     learner: Learner
     schedule: Schedule
     loop: Loop
@@ -54,8 +58,9 @@ class Run:
     validations: list[dict[str, float]] = field(default_factory=list)  # For early stopping.
 
     def train(self, batches: Iterator[Batch]) -> None:
+        """Take a step on each batch, until they end or the run stops early."""
         per_epoch, total = self.schedule.steps_per_epoch, self.schedule.steps
-        log_every = min(max(per_epoch // 2, 1), 50)
+        log_every = min(max(per_epoch // 2, 1), _MOST_STEPS_A_ROW)
         window: list[_Step] = []
         if self._stops_early():
             return
@@ -67,7 +72,8 @@ class Run:
                 terms = self.learner.step(batch, self.step)
                 self.step += 1
                 window.append(_Step(self.step, terms, batch.files, waited))
-                due, place = self._validation_due(), self.step % per_epoch
+                due = self._validation_due()
+                place = self.step % per_epoch  # 0 at an epoch's end.
                 if due or place % log_every == 0:
                     loss = self._log(window, started)
                     bar.update(task, description=f"Epoch {self._epoch()}, loss {loss:.3f}")
@@ -105,7 +111,7 @@ class Run:
         table = torch.stack(self.processes.gather(own)).mean(0)
         broken = [step for step, row in zip(window, table, strict=True) if not row.isfinite().all()]
         if broken or not self.learner.is_finite():
-            step = (broken or window[-1:])[0]
+            step = broken[0] if broken else window[-1]
             files = [file for part in self.processes.gather(step.files) for file in part]
             raise EdgedetError(
                 f"The {'loss is' if broken else 'weights are'} not finite at iteration "
@@ -130,25 +136,25 @@ class Run:
         classes = ("object",) if model.config.proposals_only else self.val.classes
         parts = self.processes.gather([model.detect(self.val[row].read(), classes) for row in rows])
         self.learner.model.train()
+        # Each process took every `count`th image, so this restores their order.
         found = [parts[row % count][row // count] for row in range(len(self.val))]
         self.best = self.processes.from_first(lambda: self._record(found, loss))
 
     def _record(self, found: list[Detections], loss: float) -> dict[str, float]:
         """Score a validation, keep the weights if they are the best, and return the best scores."""
         proposals = self.learner.model.config.proposals_only
-        metrics: Metrics = evaluate_detections(self.val, found, proposals=proposals)
+        metrics = evaluate_detections(self.val, found, proposals=proposals)
         self.template = replace(self.template, best_threshold=metrics.best_threshold)
-        summary, shown = (
-            metrics.summary,
-            ("AR@100", "recall50@100") if proposals else ("AP", "AP50"),
-        )
+        summary = metrics.summary
+        shown = ("AR@100", "recall50@100") if proposals else ("AP", "AP50")
         if self.loop.early_stopping:
             self.validations.append(summary)
         named = {_LOG_NAMES.get(key, key): value for key, value in summary.items()}
         self.folder.append({"mode": "val", "epoch": self._epoch(), "step": self.step, **named})
         improved = sum(summary[key] - self.best.get(key, -1) for key in shown) >= 0
         scores = ", ".join(f"{key} {summary[key]:.3f}" for key in shown)
-        console.print(f"Epoch {self._epoch()}: loss {loss:.3f}, {scores}{' (best)' * improved}")
+        mark = " (best)" if improved else ""
+        console.print(f"Epoch {self._epoch()}: loss {loss:.3f}, {scores}{mark}")
         if not improved:
             return self.best
         write_checkpoint(self.folder.best, self._checkpoint())
@@ -160,6 +166,7 @@ class Run:
         return replace(self.template, weights=weights, ranges=ranges)
 
     def save_last(self) -> None:
+        """Write last.pth, with all that is needed to resume from this step."""
         if self.processes.first:
             progress = {"step": self.step, "best": self.best, "log_size": self.folder.log_size()}
             progress["validations"] = self.validations

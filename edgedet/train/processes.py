@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Processes:
+    """This process's place among those of the run, and what they exchange."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
@@ -66,13 +68,14 @@ class Processes:
 
     def shared_statistics(self) -> AbstractContextManager[object]:
         """In this block batch norms see all processes' images, as `parallel` has it on a GPU."""
-        return (
-            _SharedStatistics() if self.count > 1 and self.device.type == "cpu" else nullcontext()
-        )
+        if self.count > 1 and self.device.type == "cpu":
+            return _SharedStatistics()
+        return nullcontext()
 
 
 @contextmanager
 def join_processes(device_name: str) -> Iterator[Processes]:
+    """Join the processes that torchrun started, if any, on a device such as "auto" or "cpu"."""
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Processes(device)
@@ -89,8 +92,8 @@ def join_processes(device_name: str) -> Iterator[Processes]:
             dist.destroy_process_group()
 
 
-class _Sum(torch.autograd.Function):
-    """The sum over processes, whose gradient is also one."""
+class _AllReduce(torch.autograd.Function):
+    """The sum over processes, whose gradient is the sum of theirs."""
 
     @staticmethod
     def forward(_: Any, value: Tensor) -> Tensor:
@@ -100,20 +103,20 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> Tensor:
-        return _Sum.forward(None, gradient)
+        return _AllReduce.forward(None, gradient)
 
 
 class _SharedStatistics(TorchFunctionMode):
-    """PyTorch's SyncBatchNorm runs only on GPUs."""
+    """Batch norm over all processes' images on a CPU, where PyTorch's SyncBatchNorm cannot run."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.batch_norm or not kwargs["training"]:
             return func(*args, **(kwargs or {}))
         x, running_mean, running_var = args
-        count = _Sum.apply(torch.tensor(x[:, 0].numel()))
-        mean = _Sum.apply(x.float().sum((0, 2, 3))) / count
+        count = _AllReduce.apply(torch.tensor(x[:, 0].numel()))
+        mean = _AllReduce.apply(x.float().sum((0, 2, 3))) / count
         centred = x - mean[:, None, None]
-        variance = _Sum.apply(centred.square().sum((0, 2, 3))) / count
+        variance = _AllReduce.apply(centred.square().sum((0, 2, 3))) / count
         running_mean.lerp_(mean.detach(), kwargs["momentum"])
         running_var.lerp_(variance.detach() * count / (count - 1), kwargs["momentum"])
         gain = kwargs["weight"] * (variance + kwargs["eps"]).rsqrt()

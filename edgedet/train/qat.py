@@ -20,19 +20,26 @@ from edgedet.quantize.simulate import RANGES
 from edgedet.train.processes import Processes
 from edgedet.train.read_training import read_training
 
-_IMAGES = 64
+_CALIBRATION_IMAGES = 64
+_LENGTH_DIVISOR = 8  # Fine-tuning is this much shorter than the config's own run,
+_RATE_DIVISOR = 100  # and its learning rate this much lower.
+_RANGE_RATE_FACTOR = 50  # The quantizers' ranges learn faster than the weights.
+_VALIDATIONS = 5
 
 
 def qat_options(settings: Settings) -> dict[str, Any]:
     """Return the changes that make a config's own recipe a short and gentle one, in FP32."""
     config = read_training(settings)
-    length = max(config.loop.length // 8, 1)
+    length = max(config.loop.length // _LENGTH_DIVISOR, 1)
     return {
         "optim_wrapper.type": "OptimWrapper",
-        "optim_wrapper.optimizer.lr": config.optim.optimizer.lr / 100,
-        f"optim_wrapper.paramwise_cfg.custom_keys.{RANGES}": {"lr_mult": 50, "decay_mult": 0},
+        "optim_wrapper.optimizer.lr": config.optim.optimizer.lr / _RATE_DIVISOR,
+        f"optim_wrapper.paramwise_cfg.custom_keys.{RANGES}": {
+            "lr_mult": _RANGE_RATE_FACTOR,
+            "decay_mult": 0,
+        },
         f"train_cfg.max_{'epochs' if config.loop.by_epoch else 'iters'}": length,
-        "train_cfg.val_interval": max(length // 5, 1),
+        "train_cfg.val_interval": max(length // _VALIDATIONS, 1),
     }
 
 
@@ -53,6 +60,6 @@ def _calibrate(
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     spec = describe_export(model, classes, model.config.preprocess())
     graph = trace_onnx(Network(model, spec, pack=False), spec)
-    rows = np.unique(np.linspace(0, len(split) - 1, _IMAGES).astype(int))
-    recipe = calibrate(graph, spec, [sample.path for sample in split.subset(rows)], "mse")
+    images = [split[row].path for row in split.spread_indices(_CALIBRATION_IMAGES)]
+    recipe = calibrate(graph, spec, images, "mse")
     return equalised_weights(graph, recipe.gains), recipe.ranges

@@ -28,6 +28,7 @@ class Schedule:
         tick = 1 if rules.convert_to_iter_based else unit  # Steps between changes of the rate.
         begin = rules.begin * unit // tick
         end = math.ceil((self.steps if rules.end is None else rules.end * unit) / tick)
+        # All in ticks. `now` counts from `begin`, and stays at `last` once the scheduler has ended.
         last = end - begin - 1
         now = min(step // tick - begin, last)
         if now < 0:
@@ -38,7 +39,9 @@ class Schedule:
         if rules.type == "ConstantLR":
             return rate * rules.factor if now < last else rate
         if rules.type == "MultiStepLR":
-            return rate * rules.gamma ** sum(now >= m * unit // tick for m in rules.milestones)
+            passed = sum(now >= milestone * unit // tick for milestone in rules.milestones)
+            return rate * rules.gamma**passed
+        # CosineAnnealingLR.
         period = rules.T_max * unit // tick if rules.T_max else end - begin
         floor = rate * rules.eta_min_ratio if rules.eta_min is None else rules.eta_min
         return floor + (rate - floor) * (1 + math.cos(math.pi * now / period)) / 2

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from edgedet import __version__
+from edgedet.analysis.log_reader import LOG_FORMAT
 from edgedet.errors import EdgedetError
 from edgedet.files import (
     PathLike,
@@ -20,16 +21,17 @@ from edgedet.files import (
     require_folder,
 )
 
-LOG_FORMAT = 1
-
 
 class WorkDir:
+    """The paths of a run's files, and the writer of its log."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = local_path(path)
-        self.best, self.last, self.log = (
-            self.path / n for n in ("best.pth", "last.pth", "log.json")
-        )
-        self.curves, self.predictions = self.path / "curves.png", self.path / "predictions.jpg"
+        self.best = self.path / "best.pth"
+        self.last = self.path / "last.pth"
+        self.log = self.path / "log.json"
+        self.curves = self.path / "curves.png"
+        self.predictions = self.path / "predictions.jpg"
         self._files = (self.last, self.best, self.log, self.curves, self.predictions)
 
     def check(self, resume: bool) -> None:
@@ -50,6 +52,7 @@ class WorkDir:
 
     @contextmanager
     def locked(self, resume: bool) -> Iterator[None]:
+        """Check and make the folder, and keep other runs out of it."""
         self.check(resume)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -67,7 +70,8 @@ class WorkDir:
     def start_log(self, size: int) -> None:
         """Cut the log back to the `size` that it had at the checkpoint that the run starts from."""
         if self.log.exists():
-            os.truncate(self.log, self.log.read_bytes()[:size].rfind(b"\n") + 1)
+            last_line_end = self.log.read_bytes()[:size].rfind(b"\n")
+            os.truncate(self.log, last_line_end + 1)
         if not self.log_size():
             self.append({"format": LOG_FORMAT, "edgedet": __version__})
 

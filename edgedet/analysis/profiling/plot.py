@@ -20,8 +20,14 @@ from edgedet.runtime.model_info import printable
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf")
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c8c8c", "#6a51a3")
-_WIDTH, _LEFT, _RIGHT, _MARGIN, _LINE = 1280, 420, 1140, 24, 26  # Pixels. Bars lie LEFT to RIGHT.
-_LAYERS = 8
+_LAYERS = 8  # The slowest of each profile that are drawn.
+_MOST_TICKS = 6
+
+# In pixels.
+_WIDTH = 1280
+_LEFT, _RIGHT = 420, 1140  # The ends of the longest bar.
+_MARGIN = 24
+_LINE = 26
 
 Bar = tuple[str, float, str]  # Its name, milliseconds and colour.
 
@@ -73,8 +79,9 @@ def plot_profiles(profiles: Sequence[Profile], path: PathLike) -> None:
 def _chart(page: Image.Image, bars: Sequence[Bar], top: int) -> None:
     draw, bottom = ImageDraw.Draw(page), top + len(bars) * _LINE
     longest = max(1e-6, *(ms for _, ms, _ in bars))
-    power = 10.0 ** math.floor(math.log10(longest / 6))
-    step = next(power * factor for factor in (1, 2, 5, 10) if longest / (power * factor) <= 6.001)
+    power = 10.0 ** math.floor(math.log10(longest / _MOST_TICKS))
+    round_steps = (power * factor for factor in (1, 2, 5, 10))
+    step = next(step for step in round_steps if round(longest / step, 3) <= _MOST_TICKS)
     for tick in count():
         x = _LEFT + round(tick * step / longest * (_RIGHT - _LEFT))
         if x > _RIGHT:

@@ -27,7 +27,9 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerTime:
+    """The milliseconds that one layer takes for a batch."""
+
     name: str
     precision: str
     ms: float
@@ -46,6 +48,8 @@ class Conditions:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """All that is measured of one model. Sizes are (height, width)."""
+
     model: str
     backend: str
     precision: str
@@ -62,7 +66,7 @@ class Profile:
     gpu_memory_mb: float | None = None
     energy_mj_per_frame: float | None = None
     stages_ms: dict[str, float]  # Medians for one batch, in order.
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerTime, ...] = ()
     conditions: Conditions
 
     def __post_init__(self) -> None:

@@ -30,6 +30,8 @@ _NVML_REASONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """The sensors at one moment."""
+
     clocks_mhz: dict[str, float]
     temperature_c: float | None
     power_w: float | None
@@ -81,6 +83,7 @@ class Monitor:
 
 
 def read_sysfs(root: Path) -> Reading:
+    """Read the sensors that Linux shows in `root`/sys, as on a Jetson or any CPU."""
     kinds, cpus = root / "sys/class", root / "sys/devices/system/cpu"
     clocks = {}
     if hertz := _numbers(kinds, "devfreq/*gpu*/cur_freq", "devfreq/*ga10b*/cur_freq"):
@@ -114,7 +117,7 @@ def read_sysfs(root: Path) -> Reading:
 def _module_power(monitors: Path) -> float | None:
     watts = {}
     for label in monitors.glob("*/in?_label"):  # INA3221: millivolts and milliamperes.
-        channel = label.name[2]
+        channel = label.name.removeprefix("in").removesuffix("_label")
         both = _numbers(label.parent, f"in{channel}_input", f"curr{channel}_input")
         if len(both) == 2:
             watts[read_system_file(label).strip()] = both[0] * both[1] / 1e6

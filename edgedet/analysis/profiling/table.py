@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from edgedet.analysis.profiling.report import Layer, Profile, labels
+from edgedet.analysis.profiling.report import LayerTime, Profile, labels
 from edgedet.runtime.model_info import printable
 
 STAGES = ("read", "upload", "letterbox", "network", "decode", "nms", "download")
@@ -60,17 +60,21 @@ def print_profiles(profiles: Sequence[Profile], console: Console, *, layers: int
 
 
 def stage_order(profiles: Sequence[Profile]) -> list[str]:
+    """Return the stages that any profile has, in a frame's order. Unknown ones go with NMS."""
     found = dict.fromkeys(stage for profile in profiles for stage in profile.stages_ms)
     return sorted(found, key=lambda s: STAGES.index(s) if s in STAGES else STAGES.index("nms"))
 
 
-def slowest(profile: Profile, count: int) -> list[Layer]:
+def slowest(profile: Profile, count: int) -> list[LayerTime]:
     return sorted(profile.layers, key=lambda layer: -layer.ms)[:count]
 
 
 def figure(value: float) -> str:
     """Round to about three significant digits."""
-    return f"{value:,.{sum(abs(value) < limit for limit in (100, 10, 1))}f}"
+    for decimals, least in enumerate((100, 10, 1)):
+        if abs(value) >= least:
+            return f"{value:,.{decimals}f}"
+    return f"{value:,.3f}"
 
 
 def _layer_table(name: str, profile: Profile, count: int) -> Table:
@@ -80,7 +84,7 @@ def _layer_table(name: str, profile: Profile, count: int) -> Table:
     sums: dict[str, float] = {}
     for layer in profile.layers:
         sums[layer.precision] = sums.get(layer.precision, 0) + layer.ms
-    for section in (shown, [Layer("All layers in", *each) for each in sums.items()]):
+    for section in (shown, [LayerTime("All layers in", *each) for each in sums.items()]):
         for layer in section:
             cells = [layer.name[:160], layer.precision, figure(layer.ms), f"{layer.ms / total:.0%}"]
             table.add_row(*_texts(cells))

@@ -31,16 +31,24 @@ def best_f1(
 ) -> OperatingPoint | None:
     """Return the best operating point, or None if no detection is right.
 
-    F1's top is flat, and its very peak can keep a tenth too few boxes or too many. With
-    `true_count`, a little F1 is given up to keep about as many boxes as there are objects.
+    Args:
+        detections: One for each image of `split`, in order.
+        any_class: Whether a detection may match a box of another class.
+        true_count: Give up a little F1 to keep about as many boxes as there are objects. F1's top
+            is flat, and its very peak can keep a tenth too few boxes or too many.
     """
-    outcomes = [_match(split, index, found, any_class) for index, found in enumerate(detections)]
+    crowds = split.crowd
+    outcomes = [
+        _match(split, index, found, crowds, any_class) for index, found in enumerate(detections)
+    ]
     scores, right = np.concatenate([np.zeros((2, 0)), *outcomes], axis=1)
     if not right.any():
         return None
     order = np.argsort(-scores)
-    scores, hits, kept = scores[order], np.cumsum(right[order]), np.arange(1, len(order) + 1)
-    total = np.count_nonzero(split.truth[:, 5] == 0)
+    scores = scores[order]
+    kept = np.arange(1, len(order) + 1)  # With the threshold just under each score in turn.
+    hits = np.cumsum(right[order])
+    total = np.count_nonzero(~crowds)
     f1 = 2 * hits / (kept + total)
     f1[:-1][scores[:-1] == scores[1:]] = -1  # No threshold parts equal scores.
     best = int(f1.argmax())
@@ -50,8 +58,12 @@ def best_f1(
         best = int(np.where(miscount == miscount.min(), f1, -1).argmax())
     # Halfway to the next score down, so that the threshold survives rounding.
     threshold = scores[best : best + 2].mean() if best + 1 < len(scores) else scores[best] * 0.99
-    values = threshold, f1[best], hits[best] / kept[best], hits[best] / total
-    return OperatingPoint(*map(float, values))
+    return OperatingPoint(
+        threshold=float(threshold),
+        f1=float(f1[best]),
+        precision=float(hits[best] / kept[best]),
+        recall=float(hits[best] / total),
+    )
 
 
 def xywh(boxes: np.ndarray) -> np.ndarray:
@@ -60,7 +72,9 @@ def xywh(boxes: np.ndarray) -> np.ndarray:
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
-def _match(split: Split, index: int, found: Detections, any_class: bool) -> np.ndarray:
+def _match(
+    split: Split, index: int, found: Detections, crowds: np.ndarray, any_class: bool
+) -> np.ndarray:
     """Return (2, K): each detection's score and whether it is right, by COCO's greedy rule.
 
     Detections that only a crowd explains are left out, and so are those of a class that the data
@@ -70,7 +84,7 @@ def _match(split: Split, index: int, found: Detections, any_class: bool) -> np.n
     if not any_class:
         order = order[[split.category_ids[k] is not None for k in found.labels[order].tolist()]]
     rows = slice(split.offsets[index], split.offsets[index + 1])
-    truth, crowd = split.truth[rows, :4], split.truth[rows, 5] > 0
+    truth, crowd = split.truth[rows, :4], crowds[rows]
     right, counted = np.zeros(len(order), bool), np.ones(len(order), bool)
     if len(order) and len(truth):
         boxes = xywh(found.boxes[order]).tolist()
@@ -80,7 +94,9 @@ def _match(split: Split, index: int, found: Detections, any_class: bool) -> np.n
         in_crowd = (iou[:, crowd] >= MATCH_IOU).any(axis=1)
         iou[:, crowd] = 0
         for row in np.flatnonzero(iou.max(axis=1) >= MATCH_IOU):
-            if iou[row, column := iou[row].argmax()] >= MATCH_IOU:
-                right[row], iou[:, column] = True, 0
+            column = iou[row].argmax()
+            if iou[row, column] >= MATCH_IOU:
+                right[row] = True
+                iou[:, column] = 0  # An object is found only once.
         counted = right | ~in_crowd
     return np.stack([found.scores[order], right])[:, counted]
