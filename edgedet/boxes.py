@@ -53,6 +53,10 @@ def nms(boxes: np.ndarray, groups: np.ndarray, iou_thr: float, limit: int) -> np
     """Return the rows of the first `limit` boxes that survive greedy NMS. `boxes` are best first.
 
     Only boxes of one group suppress each other.
+
+    Args:
+        groups: (N,) integers.
+        iou_thr: A kept box suppresses the later ones whose IoU with it is above this.
     """
 
     def overlapping(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -15,9 +15,14 @@ _FIXED_ONE = 2048  # OpenCV's weights have 11 fractional bits.
 
 
 def fill_taps(taps: np.ndarray, source: int, opencv: bool, *, blend_edges: bool) -> None:
-    """Sample one axis, rounding as OpenCV or PyTorch does.
+    """Write, for each output pixel of one axis, the two source pixels and their weights.
 
-    Past an edge, OpenCV blends the last row with itself, which rounds differently from reading it.
+    Args:
+        taps: (output length,) of `TAP`, to be filled.
+        source: The axis's length in the source image.
+        opencv: Whether to round as OpenCV does, to fixed-point weights, or else as PyTorch does.
+        blend_edges: Past an edge, OpenCV blends the last row with itself, which rounds differently
+            from reading it. It does not do so with columns.
     """
     centres = np.arange(len(taps)) + 0.5
     scale = 1 / (len(taps) / source) if opencv else float(np.float32(source / len(taps)))
@@ -31,11 +36,16 @@ def fill_taps(taps: np.ndarray, source: int, opencv: bool, *, blend_edges: bool)
 
 
 def resize_by_taps(image: np.ndarray, height: int, width: int, opencv: bool) -> np.ndarray:
-    """Return (height, width, 3): uint8 if `opencv`, or else float32. letterbox.cu does the same."""
+    """Resize an (H, W, 3) uint8 image, as letterbox.cu does.
+
+    Returns:
+        (height, width, 3): OpenCV's uint8 if `opencv`, or else PyTorch's float32.
+    """
     rows, columns = np.zeros(height, TAP), np.zeros(width, TAP)
     fill_taps(rows, image.shape[0], opencv, blend_edges=opencv)
     fill_taps(columns, image.shape[1], opencv, blend_edges=False)
-    kind, line = np.int32 if opencv else np.float32, image.shape[1] * 3
+    kind = np.int32 if opencv else np.float32
+    line = image.shape[1] * 3  # Bytes in a source row.
     left, right = np.ascontiguousarray(columns["weights"].T, kind)
     planes = np.empty((3, height, width), np.uint8 if opencv else np.float32)
     lines = np.zeros((2, _BAND, line + 8), np.uint8)
@@ -49,13 +59,16 @@ def resize_by_taps(image: np.ndarray, height: int, width: int, opencv: bool) -> 
         gathered = np.ascontiguousarray(pairs[:, : len(band), columns["cells"][:, 0]])
         values = gathered.view(np.uint8).reshape(2, len(band), width, 8).transpose(3, 0, 1, 2)
         values = values[:6].astype(kind, order="C")
-        blend, weights = (
-            values[:3] * left + values[3:] * right,
-            band["weights"].T[..., None].astype(kind),
-        )
-        blend = (blend >> 4) * weights >> 16 if opencv else blend * weights
-        total = blend[:, 0] + blend[:, 1]
-        planes[:, top : top + _BAND] = (total + 2) >> 2 if opencv else total
+        # Each output row has two source rows. First blend along them, then between them.
+        along = values[:3] * left + values[3:] * right
+        weights = band["weights"].T[..., None].astype(kind)
+        if opencv:
+            # The weights added 22 fractional bits. OpenCV drops 4, then 16, and rounds the last 2.
+            weighted = ((along >> 4) * weights) >> 16
+            planes[:, top : top + _BAND] = (weighted[:, 0] + weighted[:, 1] + 2) >> 2
+        else:
+            weighted = along * weights
+            planes[:, top : top + _BAND] = weighted[:, 0] + weighted[:, 1]
     return planes.transpose(1, 2, 0)
 
 

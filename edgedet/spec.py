@@ -26,6 +26,7 @@ DEFAULT_THRESHOLD = 0.3  # For a model that carries no threshold of its own.
 Size = tuple[int, int]
 Triple = tuple[float, float, float]
 Quad = tuple[float, float, float, float]
+Geometry = tuple[float, ...]  # What `Preprocess.geometry` returns.
 Precision = Literal["fp32", "fp16", "int8"]
 NmsMode = Literal["runtime", "plugin", "onnx"]
 Clip = Literal["before_nms", "after_nms", "never"]
@@ -78,7 +79,7 @@ class Preprocess:
         """The length of what `geometry` returns."""
         return 6 if self.padding == "centred" else 4
 
-    def geometry(self, height: int, width: int) -> tuple[float, ...]:
+    def geometry(self, height: int, width: int) -> Geometry:
         """Return a `height` x `width` image's row of the `geometry` tensor.
 
         The row is the image's height and width in canvas pixels, the y and x scales, and, only
@@ -86,7 +87,7 @@ class Preprocess:
         subtracted and the rest is divided by the scales. With "one_ratio" the height and width
         are not rounded, so that clipping to them is clipping to the source image.
         """
-        row: tuple[float, ...]
+        row: Geometry
         if self.map_back == "one_ratio":
             ratio = self._ratio(height, width)
             row = (height * ratio, width * ratio, ratio, ratio)

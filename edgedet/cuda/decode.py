@@ -194,5 +194,6 @@ def _plan_levels(decode: Decode, rois: int) -> tuple[list[_Level], int]:
         first, slots, bases = first + size, slots + level.list_capacity, bases + level.bases
         # Enough for float32, whose vectors hold 4 scores and may start 3 before the level.
         # In float16, the spare blocks read nothing.
-        blocks += -(-(size + 3) // (_SCAN_THREADS * _SCAN_VECTORS * 4))
+        scores_per_block = _SCAN_THREADS * _SCAN_VECTORS * 4
+        blocks += math.ceil((size + 3) / scores_per_block)
     return levels, blocks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int, c_void_p
 from functools import lru_cache
@@ -13,7 +14,7 @@ from edgedet.cuda.arrays import read_gpu_image
 from edgedet.cuda.driver import Gpu, call, pack
 from edgedet.cuda.upload import Uploader
 from edgedet.resize import TAP, fill_taps
-from edgedet.spec import Preprocess, Size
+from edgedet.spec import Geometry, Preprocess, Size
 
 _THREADS = 128
 _UPLOAD_ALL = 0.8  # If the taps read more than this share of a frame's rows, all are uploaded.
@@ -106,9 +107,10 @@ class Letterbox:
         self._frames["size"][len(images) :] = 0  # All padding: their old pixels may be gone.
 
     def run(self, stream: int) -> None:
+        """Enqueue the copy of what `load` wrote, and the kernel."""
         header = self._header
         call("cuMemcpyHtoDAsync", int(self._header_copy), header.ctypes.data, len(header), stream)
-        grid = (-(-self._job.width // _THREADS), self._job.height, len(self._frames))
+        grid = (math.ceil(self._job.width / _THREADS), self._job.height, len(self._frames))
         self._gpu.launch("letterbox", grid, _THREADS, self._job, stream)
 
 
@@ -117,7 +119,7 @@ class _Resizing(NamedTuple):
 
     size: Size
     offset: tuple[int, int]
-    geometry: tuple[float, ...]
+    geometry: Geometry
     taps: np.ndarray
     rows: np.ndarray | None  # The source rows to upload, if the taps skip many. None is all.
     staged_taps: np.ndarray  # The taps within those rows.

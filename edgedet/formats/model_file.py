@@ -12,6 +12,7 @@ from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
 from edgedet.formats.onnx_header import Shapes, read_header
 from edgedet.formats.other_tools import refuse_yolo_checkpoint
+from edgedet.formats.plan_file import is_plan, read_plan_spec
 from edgedet.spec import ONNX_KEY, TORCHSCRIPT_FILE, ModelSpec
 
 ModelKind = Literal["onnx", "torchscript", "plan"]
@@ -41,8 +42,6 @@ def model_kind(path: PathLike) -> ModelKind:
     if head.startswith(b"\x08"):  # Field 1, `ir_version`, which protobuf writes first.
         return "onnx"
 
-    from edgedet.formats.plan_file import is_plan
-
     if is_plan(head):
         return "plan"
     if head.startswith(b"\x80\x02"):  # A pickle, as PyTorch wrote before version 1.6.
@@ -62,8 +61,6 @@ def read_spec(path: PathLike) -> ModelSpec:
     """Return the spec of a plan, ONNX or TorchScript file. Needs no GPU and no PyTorch."""
     file, kind = Path(path), model_kind(path)
     if kind == "plan":
-        from edgedet.formats.plan_file import read_plan_spec
-
         return read_plan_spec(file)
     if kind == "torchscript":
         return ModelSpec.from_json(_archived_spec(file), file)

@@ -18,7 +18,11 @@ _Span = tuple[int, int]
 _GRAPH, _OPSET, _METADATA = 7, 8, 14  # ModelProto
 _INPUT, _OUTPUT = 11, 12  # GraphProto
 _DIMS = (2, 1, 2, 1)  # ValueInfoProto.type.tensor_type.shape.dim
-_FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
+_NAME = _KEY = _SIZE = 1  # ValueInfoProto, StringStringEntryProto, Dimension
+_VALUE = 2  # StringStringEntryProto
+# Protobuf's wire types.
+_VARINT, _LENGTH_PREFIXED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class OnnxHeader:
 
 
 def read_header(path: Path) -> OnnxHeader:
-    """Raises ValueError if the file is not a whole ONNX model."""
+    """Return an ONNX file's header. Raises ValueError if the file is not a whole ONNX model."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         model = (0, len(data))
         graph = next(_find(data, model, _GRAPH), None)
@@ -41,14 +45,16 @@ def read_header(path: Path) -> OnnxHeader:
 
         def shapes(number: int) -> Shapes:
             return {
-                text(value, 1).decode(): tuple(
-                    next((_varint(data, size[0])[0] for size in _find(data, dim, 1)), -1)
+                text(value, _NAME).decode(): tuple(
+                    next((_varint(data, size[0])[0] for size in _find(data, dim, _SIZE)), -1)
                     for dim in _find(data, value, *_DIMS)
                 )
                 for value in _find(data, graph, number)
             }
 
-        metadata = {text(entry, 1): text(entry, 2) for entry in _find(data, model, _METADATA)}
+        metadata = {
+            text(entry, _KEY): text(entry, _VALUE) for entry in _find(data, model, _METADATA)
+        }
         return OnnxHeader(metadata, shapes(_INPUT), shapes(_OUTPUT))
 
 
@@ -58,11 +64,11 @@ def _find(data: mmap.mmap, message: _Span, number: int, *deeper: int) -> Iterato
     while position < end:
         tag, start = _varint(data, position)
         field, wire_type = divmod(tag, 8)
-        if field == 0 or wire_type not in (0, 2, *_FIXED_BYTES):
+        if field == 0 or wire_type not in (_VARINT, _LENGTH_PREFIXED, *_FIXED_BYTES):
             raise ValueError(f"byte {position} is not valid")
-        if wire_type == 0:
+        if wire_type == _VARINT:
             position = _varint(data, start)[1]
-        elif wire_type == 2:
+        elif wire_type == _LENGTH_PREFIXED:
             length, start = _varint(data, start)
             position = start + length
         else:

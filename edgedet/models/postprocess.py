@@ -93,7 +93,10 @@ def _suppress(boxes: Tensor, groups: Tensor, iou_thr: float) -> Tensor:
 
 
 def propose(decode: Decode, outputs: Sequence[Tensor], geometry: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the number of proposals (B,), and their boxes (B, R, 4) in network pixels."""
+    """Return the number of proposals (B,), and their boxes (B, R, 4) in network pixels.
+
+    The arguments are those of `postprocess`. R is `max_per_img`, and unused rows are zero.
+    """
     unscaled = torch.cat([geometry[:, :2], torch.ones_like(geometry[:, 2:])], 1)
     found = [boxes for boxes, _, _ in postprocess(decode, outputs, unscaled)]
     rois = geometry.new_zeros(len(found), decode.selection.max_per_img, 4)

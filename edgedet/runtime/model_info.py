@@ -31,31 +31,38 @@ def describe_model(path: PathLike) -> dict[str, Any]:
 
 
 def format_description(model: dict[str, Any]) -> str:
+    """Return the result of `describe_model` as a table for the terminal."""
     preprocess, selection = model["preprocess"], model["decode"]["selection"]
     size = "{}x{} (height x width)".format(*preprocess["size"])
     if preprocess["canvas"] != preprocess["size"]:
         size += ", padded to {}x{}".format(*preprocess["canvas"])
     size += ", keeping the aspect ratio" if preprocess["keep_ratio"] else ", stretched"
+    if preprocess["padding"] == "centred":
+        size += ", centred"
     if model["trained_size"]:
         size += ", trained at {}x{}".format(*model["trained_size"])
     threshold = f"{DEFAULT_THRESHOLD:g}, the default: the model carries none of its own"
     if model["best_threshold"] is not None:
         threshold = f"{model['best_threshold']:g}, fitted in training"
     tools = [f"{key} {value}" for key, value in model["built_with"].items() if key != "source"]
+    nms = f"none is needed; the best boxes are chosen in mode {model['nms']}"
+    if selection["use_nms"]:
+        nms = f"{model['nms']}, at IoU {selection['iou_thr']:g}, {_GROUPS[selection['nms_group']]}"
     rows = {
         "File": f"{model['file']} ({_KINDS[model['kind']]}, {model['bytes'] / 1e6:.1f} MB)",
         "Family": model["family"],
+        "Origin": model["origin"],
+        "Licence": model["licence"],
         "Precision": model["precision"],
         "Size": size,
         "Batch": str(model["batch"]),
         "Classes": f"{len(model['classes'])}: {', '.join(model['classes'])}",
         "Boxes": f"up to {selection['max_per_img']}, with scores above {selection['score_thr']:g}",
         "Threshold": threshold,
-        "NMS": f"{model['nms']}, at IoU {selection['iou_thr']:g}, "
-        + _GROUPS[selection["nms_group"]],
+        "NMS": nms,
         "Built with": ", ".join(tools) or "unknown",
     }
-    return "\n".join(f"{name:<12}{printable(text)}" for name, text in rows.items())
+    return "\n".join(f"{name:<12}{printable(text)}" for name, text in rows.items() if text)
 
 
 def printable(text: str) -> str:

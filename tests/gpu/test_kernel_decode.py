@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.decodes import CASES, random_case
 from support.gpu import GpuArray, assert_same_boxes, result_arrays
 from support.heads import GEOMETRY, ROIS, box_decode, dense_decode, head_outputs
 
@@ -17,7 +18,9 @@ pytestmark = pytest.mark.gpu
 def run_kernels(gpu, decode, *frames, geometry=GEOMETRY, rescale=True):
     """Run each list of outputs through one decoder, and return the last one's boxes."""
     batch, stream = len(geometry), gpu.stream()
-    decoder = Decoder(gpu, decode, batch, rois=ROIS, rescale=rescale)
+    decoder = Decoder(
+        gpu, decode, batch, rois=ROIS, rescale=rescale, geometry_columns=geometry.shape[1]
+    )
     results, sizes = (
         result_arrays(gpu, batch, decode.selection.max_per_img),
         GpuArray(gpu, geometry),
@@ -87,6 +90,14 @@ def test_more_ties_than_a_list_holds(gpu):
 )
 def test_each_setting(gpu, decode):
     check(gpu, decode, head_outputs(decode, 3000))
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_every_kind_of_head(gpu, seed):
+    decode, outputs, geometry = random_case(seed)
+    if seed % 5 == 0:
+        outputs[0] = outputs[0].astype(np.float16)
+    assert min(check(gpu, decode, outputs, geometry)) > 0
 
 
 @pytest.mark.parametrize("seed", range(6))

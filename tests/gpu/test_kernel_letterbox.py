@@ -38,7 +38,13 @@ def either_gpu(request, gpu):
 
 
 @pytest.mark.parametrize(
-    "preprocess", [PREPROCESS, replace(PREPROCESS, keep_ratio=False, rgb=False)]
+    "preprocess",
+    [
+        PREPROCESS,
+        replace(PREPROCESS, keep_ratio=False, rgb=False),
+        replace(PREPROCESS, padding="centred", rounding="half_even"),
+        replace(PREPROCESS, padding="centred", rounding="down", map_back="one_ratio"),
+    ],
 )
 def test_every_bit_equals_opencv(either_gpu, preprocess):
     kernel = Letterbox(either_gpu, preprocess, 2)
@@ -46,6 +52,15 @@ def test_every_bit_equals_opencv(either_gpu, preprocess):
         images = [noise(*size) for size in sizes]
         expected = [letterbox(image, preprocess) for image in images]
         np.testing.assert_array_equal(run(either_gpu, kernel, images), expected, err_msg=str(sizes))
+
+
+def test_the_geometry_of_centred_frames(gpu):
+    preprocess = replace(PREPROCESS, padding="centred", map_back="one_ratio")
+    kernel, stream, rows = Letterbox(gpu, preprocess, 2), gpu.stream(), np.empty((2, 6), np.float32)
+    run(gpu, kernel, [noise(500, 3), noise(7, 90)])
+    call("cuMemcpyDtoHAsync", rows.ctypes.data, kernel.geometry, rows.nbytes, int(stream))
+    call("cuStreamSynchronize", int(stream))
+    np.testing.assert_allclose(rows, [(60, 0.36, 0.12, 0.12, 2, 79), (10.5, 135, 1.5, 1.5, 26, 12)])
 
 
 def test_float_resampling_equals_pytorch(gpu):

@@ -17,6 +17,7 @@ def random_case(seed, resample):
         rgb=seed % 4 > 0,
         resample=resample,
         rounding=["half_up", "half_even", "down"][seed % 3],
+        padding=["right_below", "centred"][seed // 6 % 2],
         pad=(0.0, -1.0, 2.0),
     )
     shape = rng.choice([1, 2, 31, 64, 128, 333], 2)
@@ -27,7 +28,9 @@ def normalise_and_pad(resized, preprocess):
     pixels = (resized[..., ::-1] if preprocess.rgb else resized).astype(np.float32)
     canvas = np.full((*preprocess.canvas, 3), preprocess.pad, np.float32)
     mean, std = np.float32(preprocess.mean), np.float32(preprocess.std)
-    canvas[: len(pixels), : pixels.shape[1]] = (pixels - mean) / std
+    spare = np.subtract(preprocess.canvas, pixels.shape[:2])
+    top, left = spare // 2 if preprocess.padding == "centred" else (0, 0)
+    canvas[top : top + len(pixels), left : left + pixels.shape[1]] = (pixels - mean) / std
     return canvas.transpose(2, 0, 1)
 
 

@@ -2,12 +2,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.decodes import CASES, random_case
 from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs
 
 from edgedet import Detections
 from edgedet.runtime.parity.boxes import check_boxes
 from edgedet.runtime.parity.check import compare_detections, probe_image
+from edgedet.runtime.parity.outputs import check_outputs
 from edgedet.runtime.postprocess import Postprocessor
+from edgedet.spec import Decode, Selection
 
 DECODE = dense_decode(score_thr=0.3)
 
@@ -99,3 +102,64 @@ def test_boxes_must_be_those_of_the_raw_outputs(seed):
     assert "not in its raw outputs" in problem(replace(good, boxes=good.boxes + 0.1))
     assert "should have removed" in problem(decoded(iou_thr=0.9))
     assert "lacks" in problem(decoded(iou_thr=0.02))
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_every_kind_of_head_passes_and_can_fail(seed):
+    decode, batch, geometry = random_case(seed)
+    outputs, row = [tensor[0] for tensor in batch], geometry[0]
+    good = Detections(*Postprocessor(decode)(outputs, row), tuple("abcde"))
+    assert check_boxes(decode, outputs, row, good) is None
+    assert check_boxes(decode, outputs, row, without(good, [0]))
+    assert check_boxes(decode, outputs, row, replace(good, boxes=good.boxes + 0.1))
+    assert check_outputs(decode, [outputs], [outputs], [row], "fp32") is None
+    moved = [outputs[0], outputs[1] + 3, *outputs[2:]]
+    assert check_outputs(decode, [outputs], [moved], [row], "int8")
+
+
+def queries():
+    """A transformer's outputs: 200 rows, of which the first five are confident."""
+    rng = np.random.default_rng(0)
+    selection = Selection(use_nms=False, nms_pre=None)
+    decode = Decode(num_classes=5, boxes="finished", rows=(200,), selection=selection)
+    logits, corner = rng.normal(-4, 1, (200, 5)), rng.uniform(0, 600, (200, 2))
+    logits[range(5), range(5)] = 3
+    corners = np.hstack([corner, corner + rng.uniform(20, 60, (200, 2))])
+    return decode, np.float32(logits), np.float32(corners)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_queries_may_come_in_any_order_but_must_be_the_same(precision):
+    decode, logits, corners = queries()
+    order = np.random.default_rng(1).permutation(200)
+
+    def problem(their_logits=logits, their_corners=corners):
+        theirs = [their_logits[order], their_corners[order]]
+        return check_outputs(decode, [[logits, corners]], [theirs], [(640, 640, 1, 1)], precision)
+
+    def with_row(values, row, value):
+        changed = values.copy()
+        changed[row] = value
+        return changed
+
+    assert problem() is None
+    assert problem(their_corners=with_row(corners, 150, (1, 2, 300, 400))) is None  # A weak query.
+    assert problem(their_logits=with_row(logits, 0, -4))
+    assert problem(their_logits=with_row(logits, 150, (4, -4, -4, -4, -4)))
+    assert problem(their_logits=logits[:, [1, 0, 2, 3, 4]])
+    assert problem(their_corners=corners + 3)
+
+
+def test_finished_boxes_that_grew_about_their_centres_fail():
+    decode, logits, corners = queries()
+    grown = [logits, corners + np.float32([-4, -4, 4, 4])]
+    problem = check_outputs(decode, [[logits, corners]], [grown], [(640, 640, 1, 1)], "fp16")
+    assert "corners" in problem
+
+
+def test_without_nms_an_overlapping_box_is_not_forgiven_as_a_tie():
+    boxes = np.float32([[0, 0, 100, 100], [0, 0, 100, 50]])
+    both = Detections(boxes, np.float32([0.9, 0.8]), np.int32([0, 0]), ("a",))
+    lists = {"expected": both, "actual": without(both, [1]), "precision": "fp16"}
+    assert compare_detections(**lists, selection=Selection()) is None
+    assert "missing" in compare_detections(**lists, selection=Selection(use_nms=False))

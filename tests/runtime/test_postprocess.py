@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import decodes
 from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs, head_spec
 from support.toy import graph_model
 
@@ -12,31 +13,33 @@ from edgedet.formats.model_file import output_shapes
 from edgedet.graph.nodes import with_nms
 from edgedet.runtime.onnx_runtime import open_session
 from edgedet.runtime.postprocess import Postprocessor
-from edgedet.spec import Coder, Level
+from edgedet.spec import Coder, Decode, Level, Selection
 
 
-def in_numpy(decode, outputs):
-    return list(map(Postprocessor(decode), zip(*outputs, strict=True), GEOMETRY))
+def in_numpy(decode, outputs, geometry=GEOMETRY):
+    return list(map(Postprocessor(decode), zip(*outputs, strict=True), geometry))
 
 
-def in_onnx(decode, outputs):
+def in_onnx(decode, outputs, geometry=GEOMETRY):
     spec = head_spec(decode)
+    if geometry.shape[1] == 6:
+        spec = replace(spec, preprocess=replace(spec.preprocess, padding="centred"))
     model = with_nms(graph_model(spec, [], inputs=output_shapes(spec)), "onnx")
     session = open_session(model, replace(spec, nms="onnx"), 1)
     feed = {name: o.astype(np.float32) for name, o in zip(decode.tensors, outputs, strict=True)}
     found = []
-    for count, *columns in zip(*session.run(None, {**feed, "geometry": GEOMETRY}), strict=True):
+    for count, *columns in zip(*session.run(None, {**feed, "geometry": geometry}), strict=True):
         assert all(len(column) == decode.selection.max_per_img for column in columns)
         assert not any(column[count:].any() for column in columns)
         found.append(tuple(column[:count] for column in columns))
     return found
 
 
-def in_torch(decode, outputs):
+def in_torch(decode, outputs, geometry=GEOMETRY):
     torch = pytest.importorskip("torch")
     from edgedet.models.postprocess import postprocess
 
-    found = postprocess(decode, list(map(torch.from_numpy, outputs)), torch.from_numpy(GEOMETRY))
+    found = postprocess(decode, list(map(torch.from_numpy, outputs)), torch.from_numpy(geometry))
     return [tuple(column.numpy() for column in image) for image in found]
 
 
@@ -83,6 +86,49 @@ def test_agrees_with_the_reference(case, decoder, reference):
     expected = reference(decode, outputs)
     assert all(bool(len(image[0])) == (candidates != 0) for image in expected)
     assert_same(expected, decoder(decode, outputs))
+
+
+@pytest.mark.parametrize("seed", range(decodes.CASES))
+def test_every_kind_of_head(seed):
+    case = decodes.random_case(seed)
+    found = in_numpy(*case)
+    assert all(len(scores) for _, scores, _ in found)
+    assert_same(found, in_onnx(*case))
+    assert_same(in_torch(*case), found)
+
+
+# In the image, which is 100 x 100 at (20, 10), the first two are one box. Whole, they overlap by
+# 0.1. The last is inside out. Each row's second class is its worse one.
+CORNERS = [[20, 10, 60, 50], [-340, 10, 60, 50], [100, 90, 140, 130], [60, 50, 20, 10]]
+PROBS = [[0.9, 0.6], [0.8, 0.0], [0.7, 0.7], [0.5, np.nan]]
+SAME, WIDE = [0, 0, 80, 80], [-720, 0, 80, 80]
+CUT, WHOLE, TURNED = [160, 160, 200, 200], [160, 160, 240, 240], [80, 80, 0, 0]
+
+
+@pytest.mark.parametrize("decoder", [in_numpy, in_onnx, in_torch])
+@pytest.mark.parametrize(
+    ("clip", "rules", "boxes", "labels"),
+    [
+        ("before_nms", {}, [SAME, CUT, TURNED], [0, 0, 0]),
+        ("after_nms", {}, [SAME, SAME, CUT, TURNED], [0, 0, 0, 0]),
+        ("never", {}, [SAME, WIDE, WHOLE, TURNED], [0, 0, 0, 0]),
+        ("before_nms", {"use_nms": False, "max_per_img": 3}, [SAME, SAME, CUT], [0, 0, 0]),
+        ("before_nms", {"best_class_only": False}, [SAME, CUT, CUT, SAME, TURNED], [0, 0, 1, 1, 0]),
+    ],
+)
+def test_finished_boxes_worked_by_hand(decoder, clip, rules, boxes, labels):
+    selection = Selection(**{"best_class_only": True, "min_size": None, **rules})
+    decode = Decode(
+        num_classes=2,
+        boxes="finished",
+        scores="probabilities",
+        rows=(4,),
+        clip=clip,
+        selection=selection,
+    )
+    outputs = [np.float32([PROBS] * 2), np.float32([CORNERS] * 2)]
+    found = decoder(decode, outputs, np.float32([[100, 100, 0.5, 0.5, 10, 20]] * 2))[1]
+    assert (found[0].tolist(), found[2].tolist()) == (boxes, labels)
 
 
 @pytest.mark.parametrize("score_thr", [0.0, 0.05, 0.5, 0.7, 1.0])

@@ -60,7 +60,7 @@ def head_spec(decode, **fields):
         batch=len(GEOMETRY),
         preprocess=Preprocess(size=CANVAS, canvas=CANVAS),
         decode=decode,
-        two_stage=None if decode.levels else second,
+        two_stage=second if decode.boxes == "roi_deltas" else None,
     )
     return replace(spec, **fields)
 

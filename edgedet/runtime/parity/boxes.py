@@ -15,7 +15,7 @@ import numpy as np
 from edgedet.boxes import pairwise_iou
 from edgedet.detections import Detections
 from edgedet.runtime.postprocess import Candidates, Postprocessor
-from edgedet.spec import Decode, Quad
+from edgedet.spec import Decode, Geometry
 
 # What float32's rounding, and different `exp` functions, can do to a decoded box.
 _SCORE = 1e-5  # A share of the score.
@@ -26,7 +26,7 @@ _RANKS = 0.05  # The share of `nms_pre` by which ties at that cut may move a can
 
 
 def check_boxes(
-    decode: Decode, outputs: Sequence[np.ndarray], geometry: Quad, found: Detections
+    decode: Decode, outputs: Sequence[np.ndarray], geometry: Geometry, found: Detections
 ) -> str | None:
     """Say how `found` breaks the rules of `decode`, or return None if it keeps them.
 
@@ -53,33 +53,38 @@ def check_boxes(
     # A full list has no room for what scores no more than its last box.
     floor = found.scores[-1] * (1 + _SCORE) if len(found) == rules.max_per_img else -np.inf
     waiting = np.flatnonzero(certain.scores > floor)
-    groups = possible.groups[sources]
-    for row, (box, score) in enumerate(zip(found.boxes, found.scores, strict=True)):
-        rivals = found.boxes[:row][groups[:row] == groups[row]]
-        if (pairwise_iou(box[None], rivals) > rules.iou_thr + _IOU).any():
-            text = describe_box(found.classes[found.labels[row]], score, box)
-            return f"it gives {text}, which NMS should have removed"
+    # NMS judged the candidates' boxes, which may have been clipped only afterwards.
+    judged, groups = possible.boxes[sources], possible.groups[sources]
+    for row, (box, score) in enumerate(zip(judged, found.scores, strict=True)):
         boxes = certain.boxes[waiting]
-        covered = pairwise_iou(box[None], boxes)[0] > rules.iou_thr - _IOU
-        covered |= _same_place(box, boxes)  # A box with no area has no IoU, even with itself.
+        covered = _same_place(box, boxes)  # A box with no area has no IoU, even with itself.
+        if rules.use_nms:
+            rivals = judged[:row][groups[:row] == groups[row]]
+            if (pairwise_iou(box[None], rivals) > rules.iou_thr + _IOU).any():
+                text = describe_box(found.classes[found.labels[row]], score, found.boxes[row])
+                return f"it gives {text}, which NMS should have removed"
+            covered |= pairwise_iou(box[None], boxes)[0] > rules.iou_thr - _IOU
+        else:
+            covered &= certain.labels[waiting] == found.labels[row]
         covered &= certain.groups[waiting] == groups[row]
         covered &= certain.scores[waiting] <= score * (1 + _SCORE)
         waiting = waiting[~covered]
     if len(waiting):
         row = waiting[0]
         name = found.classes[certain.labels[row]]
-        text = describe_box(name, certain.scores[row], certain.boxes[row])
+        text = describe_box(name, certain.scores[row], certain.reported[row])
         return f"it lacks {text}, which is in its raw outputs"
     return None
 
 
 def describe_box(name: str, score: float, box: np.ndarray) -> str:
+    """Return a detection as text for an error message."""
     corners = ", ".join(f"{value:.2f}" for value in box)
     return f"{name} {score:.4f} at ({corners})"
 
 
 def _candidates(
-    decode: Decode, outputs: Sequence[np.ndarray], geometry: Quad, margin: int
+    decode: Decode, outputs: Sequence[np.ndarray], geometry: Geometry, margin: int
 ) -> Candidates:
     """Return what surely passes the cuts before NMS (`margin` 1), or what may pass them (-1)."""
     rules = decode.selection
@@ -100,7 +105,7 @@ def _find_sources(found: Detections, candidates: Candidates) -> np.ndarray:
     ends = np.searchsorted(rising, -found.scores * np.float32(1 - _SCORE), side="right")
     for row, alike in enumerate(map(slice, starts, ends)):
         fits = free[alike] & (candidates.labels[alike] == found.labels[row])
-        fits &= _same_place(found.boxes[row], candidates.boxes[alike])
+        fits &= _same_place(found.boxes[row], candidates.reported[alike])
         if fits.any():
             sources[row] = alike.start + fits.argmax()
             free[sources[row]] = False

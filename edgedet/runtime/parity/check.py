@@ -1,8 +1,8 @@
 """The parity check: does a model file, or a plan, compute what it was made from?
 
-The question is split in two, so that neither half needs a loose tolerance. `parity_outputs` asks
+The question is split in two, so that neither half needs a loose tolerance. `outputs.py` asks
 whether the network's raw outputs are near the reference's, which depends on the precision.
-`parity_boxes` asks whether the boxes are those of the tested run's own raw outputs, which does not.
+`boxes.py` asks whether the boxes are those of the tested run's own raw outputs, which does not.
 Where a peer gives nothing but boxes, `compare_detections` compares those.
 """
 
@@ -20,7 +20,7 @@ from edgedet.runtime.parity.boxes import check_boxes
 from edgedet.runtime.parity.images import RealImages
 from edgedet.runtime.parity.lists import compare_detections
 from edgedet.runtime.parity.outputs import check_colour_order, check_outputs
-from edgedet.spec import Decode, ModelSpec, Precision, Preprocess, Quad
+from edgedet.spec import Decode, Geometry, ModelSpec, Precision, Preprocess
 
 __all__ = [
     "ParityError",
@@ -141,7 +141,7 @@ def run_backend(
 
 
 def _require_near_outputs(
-    reference: Reference, runs: Sequence[Run], geometry: Sequence[Quad], precision: Precision
+    reference: Reference, runs: Sequence[Run], geometry: Sequence[Geometry], precision: Precision
 ) -> None:
     expected, actual = ([one.outputs for one in side] for side in (reference.runs, runs))
     # Generated images lie outside what INT8 was calibrated for, so real ones judge it if they can.

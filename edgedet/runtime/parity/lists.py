@@ -14,7 +14,7 @@ from edgedet.spec import Precision, Selection
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tolerance:
+class _ListTolerance:
     pixels: float  # A partner's corners are this near, plus `relative` times the box's long side.
     relative: float
     score: float  # And its score is this near.
@@ -29,13 +29,13 @@ class _Tolerance:
 
 
 _TOLERANCES = {
-    "fp32": _Tolerance(
+    "fp32": _ListTolerance(
         pixels=0.05, relative=1e-4, score=5e-4, iou=2e-3, unexplained=0.005, tied=0.2, always_tied=0
     ),
-    "fp16": _Tolerance(
+    "fp16": _ListTolerance(
         pixels=2.0, relative=5e-3, score=0.05, iou=0.03, unexplained=0.1, tied=0.4, always_tied=3
     ),
-    "int8": _Tolerance(
+    "int8": _ListTolerance(
         pixels=4.0, relative=0.08, score=0.15, iou=0.1, unexplained=0.2, tied=0.6, always_tied=5
     ),
 }
@@ -86,7 +86,7 @@ def compare_detections(
     return None
 
 
-def _find_partners(first: Detections, second: Detections, tolerance: _Tolerance) -> np.ndarray:
+def _find_partners(first: Detections, second: Detections, tolerance: _ListTolerance) -> np.ndarray:
     """Return the row in `second` of each box's nearest free partner, or -1."""
     partners, lone_second = np.full(len(first), -1), np.ones(len(second), bool)
     for row, box in enumerate(first.boxes):
@@ -100,13 +100,13 @@ def _find_partners(first: Detections, second: Detections, tolerance: _Tolerance)
     return partners
 
 
-def _wobble(scores: np.ndarray, tolerance: _Tolerance) -> np.ndarray:
+def _wobble(scores: np.ndarray, tolerance: _ListTolerance) -> np.ndarray:
     """How far rounding moves a score. It acts on the logit, so it is most at a score of 0.5."""
     return tolerance.score * (4 * scores * (1 - scores) + 0.01)
 
 
 def _at_a_cut(
-    ours: Detections, theirs: Detections, selection: Selection, tolerance: _Tolerance
+    ours: Detections, theirs: Detections, selection: Selection, tolerance: _ListTolerance
 ) -> np.ndarray:
     full = len(theirs) >= selection.max_per_img
     floor = theirs.scores.min() if full else selection.score_thr
@@ -123,9 +123,11 @@ def _near_tie(
     theirs: Detections,
     their_lone: np.ndarray,
     selection: Selection,
-    tolerance: _Tolerance,
+    tolerance: _ListTolerance,
 ) -> bool:
     """Whether the other run may have suppressed this box: narrowly, or by a box that we lack."""
+    if not selection.use_nms:
+        return False
     iou = pairwise_iou(ours.boxes[row : row + 1], theirs.boxes)[0]
     rivals = iou > selection.iou_thr - tolerance.iou
     rivals &= theirs.scores >= ours.scores[row] - _wobble(ours.scores[row], tolerance)

@@ -15,7 +15,7 @@ import numpy as np
 
 from edgedet.boxes import pairwise_iou
 from edgedet.runtime.postprocess import Candidates, Postprocessor
-from edgedet.spec import Decode, Precision, Quad
+from edgedet.spec import Decode, Geometry, Precision
 
 Outputs = Sequence[np.ndarray]  # One image's `decode.tensors` in float32, with no batch axis.
 
@@ -26,9 +26,9 @@ class Tolerance:
     rounding: float  # The same over the size of its values, for outputs that hardly vary.
     score: float  # The change in any one score.
     shift: float  # The median move of the best boxes' sides, in pixels of the network's input.
-    # These are for a second stage, whose rows are paired by their RoIs.
+    # These are for rows that have no fixed place: RoIs, and a transformer's queries.
     roi_iou: float  # The least IoU of a pair.
-    lone_rois: float  # The share of RoIs with no partner, because of ties among the proposals.
+    lone_rois: float  # The share of rows with no partner, because of ties among the proposals.
 
 
 TOLERANCES: dict[Precision, Tolerance] = {
@@ -52,6 +52,10 @@ _SCORE_PER_IOU = 5.0  # A RoI that has moved reads other features, so its score 
 _MOST_VALUES = 2**21  # Of one image's scores, for comparing every class with every other.
 CONFIDENT = 0.5
 _WITNESSES = 3  # An object that this many RoIs have found is not lost by a tie among them.
+_SAME_OBJECT, _NEARBY = 0.7, 0.5  # The IoUs of boxes that agree on an object, and that lie on it.
+_MOST_QUERIES = 2000  # A head with more rows is dense, and its rows keep their places.
+_SMALLEST_SIDE = 16.0  # Pixels. Rounding moves a smaller box as far as it moves one of this side.
+_SIGMOID_ERROR = 1e-6  # Of a probability, where a runtime approximates the sigmoid.
 _CLEARLY_NEARER = 0.7  # The ratio of two distances, which is at least 1 for a sound model.
 
 
@@ -66,7 +70,7 @@ def check_outputs(
     decode: Decode,
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
-    geometry: Sequence[Quad],
+    geometry: Sequence[Geometry],
     precision: Precision,
 ) -> str | None:
     """Say how `actual` differs from `expected`, or return None if rounding explains it.
@@ -90,11 +94,15 @@ def measure_outputs(
     decode: Decode,
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
-    geometry: Sequence[Quad],
+    geometry: Sequence[Geometry],
     tolerance: Tolerance,
 ) -> Iterator[Measure]:
     """Yield each difference that `check_outputs` judges, with its limit."""
-    if "rois" in decode.tensors:
+    if decode.boxes == "roi_deltas":
+        expected, actual = (
+            [(_scores(decode, x), *x[1:]) for x in run] for run in (expected, actual)
+        )
+        decode = replace(decode, scores="probabilities")
         yield from _lone_rois(expected, actual, tolerance)
         yield from _lone_rois(actual, expected, tolerance)
         pairs = []
@@ -108,9 +116,18 @@ def measure_outputs(
             lone = _lone_loss(decode, pair, theirs, row)
             yield Measure("object", lone, TOLERANCES["int8"].score, subject)
         expected, actual = zip(*pairs, strict=True)
+    elif _has_queries(decode):
+        pairs = [
+            _pair_queries(decode, ours, theirs, tolerance)
+            for ours, theirs in zip(expected, actual, strict=True)
+        ]
+        expected, actual = zip(*pairs, strict=True)
+        decode = replace(decode, rows=(len(expected[0][0]),))
     if not any(len(ours[0]) for ours in expected):
         return
     yield from _noise(decode, expected, actual, tolerance)
+    if decode.boxes == "finished":
+        yield from _corner_noise(decode, expected, actual, tolerance)
     yield _score_change(decode, expected, actual, tolerance)
     yield _shift(decode, expected, actual, geometry, tolerance)
     yield _class_order(expected, actual)
@@ -136,7 +153,7 @@ def _noise(
 ) -> Iterator[Measure]:
     """Measure the error of each level, and of each column: a class, or one of the deltas."""
     for index, name in enumerate(decode.tensors):
-        if name == "rois":
+        if name in ("rois", "corners"):
             continue
         # For each level and column: the count, the sums of the reference's values and of their
         # squares, and the sum of the squared errors. One image at a time keeps the memory small.
@@ -148,16 +165,72 @@ def _noise(
         # A small block may hardly vary by chance, so its spread counts as at least the whole's.
         least = _moments(sums)[0]
         blocks = {f"in column {k}": sums[:, :, k] for k in range(sums.shape[2])}
-        blocks |= {f"of level {k}": sums[:, k] for k in range(len(decode.levels))}
+        blocks |= {f"of level {k}": sums[:, k] for k in range(len(decode.level_rows))}
+        floor = _SIGMOID_ERROR if name == "probs" and decode.boxes != "roi_deltas" else 0.0
         for place, block in blocks.items():
             spread, size, error = _moments(block)
-            limit = tolerance.noise * max(spread, least) + tolerance.rounding * size
+            limit = tolerance.noise * max(spread, least) + tolerance.rounding * size + floor
             yield Measure("noise", error, limit, f"the error in its {name} {place}")
+
+
+def _corner_noise(
+    decode: Decode, expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance
+) -> Iterator[Measure]:
+    """Measure the error of finished boxes as a share of their sides, by level and by column.
+
+    Their spread is that of the whole canvas, so it would allow a small box to be anywhere.
+    """
+    errors = np.stack(
+        [
+            (theirs[1] - ours[1]) / _sides(ours[1])
+            for ours, theirs in zip(expected, actual, strict=True)
+        ]
+    )
+    levels = np.split(errors, np.cumsum(decode.rows[:-1], dtype=int), axis=1)
+    blocks = {f"in column {k}": errors[..., k] for k in range(4)}
+    blocks |= {f"of level {k}": level for k, level in enumerate(levels)}
+    for place, block in blocks.items():
+        error = math.sqrt(np.square(block, dtype=np.float64).mean())
+        subject = f"the error in its corners {place}, over the boxes' sides,"
+        yield Measure("noise", error, tolerance.noise, subject)
+
+
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    """Return (N, 4): the length against which to measure each coordinate of (N, 4) boxes."""
+    return np.tile(np.maximum(boxes[:, 2:] - boxes[:, :2], _SMALLEST_SIDE), 2)
+
+
+def _has_queries(decode: Decode) -> bool:
+    """Whether the rows are a set, which a top-k inside the network may give in any order."""
+    one_short_level = len(decode.rows) == 1 and decode.rows[0] <= _MOST_QUERIES
+    return one_short_level and not decode.selection.use_nms
+
+
+def _pair_queries(
+    decode: Decode, ours: Outputs, theirs: Outputs, tolerance: Tolerance
+) -> tuple[Outputs, Outputs]:
+    """Return each run's rows beside the other's most similar ones, as two lists in one order.
+
+    A query at the cut-off of the network's top-k may be in one run only. So the least similar
+    pairs are left out, unless one of the two rows is confident.
+    """
+    our_best, their_best = (_scores(decode, run).max(axis=1) for run in (ours, theirs))
+    moves = np.abs(ours[1][:, None] - theirs[1]) / _sides(ours[1])[:, None]
+    distance = moves.max(axis=2) + np.abs(our_best[:, None] - their_best)
+    rows = np.arange(len(distance))
+    our_rows = np.concatenate([rows, distance.argmin(axis=0)])
+    their_rows = np.concatenate([distance.argmin(axis=1), rows])
+    confident = np.maximum(our_best[our_rows], their_best[their_rows]) > CONFIDENT
+    apart = distance[our_rows, their_rows]
+    # Confident pairs go first. Where all are confident, the last of them are the most alike.
+    nearest_first = np.argsort(np.where(confident, -1 - apart, apart))
+    kept = nearest_first[: len(our_rows) - int(len(our_rows) * tolerance.lone_rois)]
+    return [x[our_rows[kept]] for x in ours], [x[their_rows[kept]] for x in theirs]
 
 
 def _level_sums(decode: Decode, wanted: np.ndarray, found: np.ndarray) -> np.ndarray:
     """Return (4, levels, columns). Outputs with no levels count as one."""
-    starts = np.cumsum([level.count for level in decode.levels[:-1]], dtype=int)
+    starts = np.cumsum(decode.level_rows[:-1], dtype=int)
     if wanted.ndim == 1:
         wanted, found = wanted[:, None], found[:, None]
     levels = []
@@ -184,11 +257,11 @@ def _score_change(
     worst = 0.0
     for ours, theirs in zip(expected, actual, strict=True):
         change = np.abs(_scores(decode, ours) - _scores(decode, theirs))
-        if decode.tensors[0] == "logits":
+        if decode.scores == "logits":
             # Where logits spread widely, a small share of their spread is a large step in score.
             errors = np.abs(ours[0] - theirs[0])
             change[errors < _STANDS_OUT * np.sqrt(np.square(errors).mean())] = 0
-        if "rois" in decode.tensors:
+        if decode.boxes == "roi_deltas":
             moved = 1 - pairwise_iou(ours[2], theirs[2]).diagonal()
             change -= _SCORE_PER_IOU * moved[:, None]
         worst = max(worst, float(change.max(initial=0)))
@@ -199,13 +272,13 @@ def _shift(
     decode: Decode,
     expected: Sequence[Outputs],
     actual: Sequence[Outputs],
-    geometry: Sequence[Quad],
+    geometry: Sequence[Geometry],
     tolerance: Tolerance,
 ) -> Measure:
     """Decode both runs' boxes at the reference's best scores. Noise cancels in their median."""
     decoder, subject = _unclipped(decode, 0.0, _BEST_BOXES), "the shift of its boxes, in pixels,"
     wanted_boxes, found_boxes = [], []
-    for ours, theirs, (height, width, _, _) in zip(expected, actual, geometry, strict=True):
+    for ours, theirs, (height, width, *_) in zip(expected, actual, geometry, strict=True):
         mixed = [
             wanted if name in (decode.tensors[0], "centerness") else found
             for name, wanted, found in zip(decode.tensors, ours, theirs, strict=True)
@@ -253,18 +326,20 @@ def _class_order(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> Meas
     return Measure("class", float(ratios[label]), 1 / _CLEARLY_NEARER, subject)
 
 
-def _shared_loss(decode: Decode, ours: Outputs, theirs: Outputs, geometry: Quad) -> float:
+def _shared_loss(decode: Decode, ours: Outputs, theirs: Outputs, geometry: Geometry) -> float:
     """Return how much lower the other run scores an object that several of our RoIs have found."""
     mine = _unclipped(decode, CONFIDENT, _BEST_BOXES).candidates(ours, geometry)
     if len(mine.scores) < _WITNESSES:
         return 0.0
-    agreeing = (pairwise_iou(mine.boxes, mine.boxes) > 0.7) & (mine.labels[:, None] == mine.labels)
+    agreeing = (pairwise_iou(mine.boxes, mine.boxes) > _SAME_OBJECT) & (
+        mine.labels[:, None] == mine.labels
+    )
     assured = np.sort(agreeing * mine.scores, axis=1)[:, -_WITNESSES]
     return float((assured - _best_nearby(decode, mine, theirs, geometry)).max(initial=0))
 
 
 def _lone_loss(
-    decode: Decode, pair: tuple[Outputs, Outputs], theirs: Outputs, geometry: Quad
+    decode: Decode, pair: tuple[Outputs, Outputs], theirs: Outputs, geometry: Geometry
 ) -> float:
     """The same for an object of any one RoI that the other run has at nearly the same place."""
     wanted, found = pair[0][0], pair[1][0]
@@ -275,13 +350,15 @@ def _lone_loss(
     return float(min(loss, fall))
 
 
-def _best_nearby(decode: Decode, mine: Candidates, theirs: Outputs, geometry: Quad) -> np.ndarray:
+def _best_nearby(
+    decode: Decode, mine: Candidates, theirs: Outputs, geometry: Geometry
+) -> np.ndarray:
     """Return the other run's best score at each of our candidates' place and class."""
     others = _unclipped(decode, 0.0, None).candidates(theirs, geometry)
     best = np.zeros_like(mine.scores)
     for label in np.unique(mine.labels):
         rows, alike = mine.labels == label, others.labels == label
-        near = pairwise_iou(mine.boxes[rows], others.boxes[alike]) > 0.5
+        near = pairwise_iou(mine.boxes[rows], others.boxes[alike]) > _NEARBY
         best[rows] = (near * others.scores[alike]).max(axis=1, initial=0)
     return best
 
@@ -336,14 +413,14 @@ def _without_jumps(ours: Outputs, theirs: Outputs) -> tuple[Outputs, Outputs]:
 
 
 def _distance(decode: Decode, ours: Outputs, theirs: Outputs) -> float:
-    if "rois" not in decode.tensors:
+    if decode.boxes != "roi_deltas":
         return float(np.abs(ours[0] - theirs[0]).mean())
     rois, others = _real_rows(ours)[2], _real_rows(theirs)[2]
     return float(1 - pairwise_iou(rois, others).max(axis=1, initial=0).mean()) if len(rois) else 0.0
 
 
 def _scores(decode: Decode, outputs: Outputs) -> np.ndarray:
-    if decode.tensors[0] != "logits":
+    if decode.scores == "probabilities":
         return outputs[0]
     return 0.5 + 0.5 * np.tanh(0.5 * outputs[0])  # A sigmoid that cannot overflow.
 
