@@ -115,7 +115,7 @@ def _lower(model: ModelProto, spec: ModelSpec) -> None:
 def _write(op: GraphWriter, node: NodeProto, spec: ModelSpec) -> tuple[str, ...]:
     inputs, second, batch = list(node.input), spec.two_stage, spec.batch
     if node.op_type == NMS and len(inputs) == len(spec.decode.tensors) + 1:
-        rows = output_shapes(replace(spec, nms="runtime"))["deltas"][1]
+        rows = spec.rows
         return write_postprocess(op, spec.decode, batch, rows, inputs[:-1], inputs[-1])
     if second and node.op_type == PROPOSALS and len(inputs) == len(second.proposals.tensors) + 1:
         unscaled = op("Pad", op.slice(inputs[-1], 1, 0, 2), [0, 0, 0, 2], 1.0)

@@ -135,7 +135,10 @@ def run_backend(
         filled = [images[slot % len(images)] for slot in range(batch)]
         for slot, image in zip(slots, chunk, strict=True):
             filled[slot] = image
-        found, outputs = backend.detect(filled), (network or backend).run_network(filled)
+        if network is None:
+            found, outputs = backend.detect_with_outputs(filled)
+        else:
+            found, outputs = backend.detect(filled), network.run_network(filled)
         runs += [Run([x[slot].astype(np.float32) for x in outputs], found[slot]) for slot in slots]
     return runs
 
