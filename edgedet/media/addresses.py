@@ -25,6 +25,7 @@ _SHOWN_PROPERTIES = {"location", "uri", "device", "sensor-id", "host", "address"
 
 
 def is_url(address: str) -> bool:
+    """Whether it starts with a scheme, such as rtsp://. A Windows drive is none."""
     return re.match(r"[a-z][a-z0-9+.-]+://", address, re.IGNORECASE) is not None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from fractions import Fraction
 from functools import partial
 
@@ -13,12 +14,13 @@ from av.video.reformatter import VideoReformatter
 from edgedet.errors import EdgedetError
 from edgedet.media.addresses import escape_login, is_url
 from edgedet.media.frames import DEFAULT_FPS, Picture
-from edgedet.media.images import MAX_PIXELS, check_size, orient, to_8_bits
+from edgedet.media.images import MAX_PIXELS, check_size, orient, to_8_bits, upright_size
 from edgedet.media.v4l2 import current_mode
 
 STALL_S = 5  # A stream that gives no frame for this long is lost.
 PATIENCE_S = 30  # The same, for one that is being opened, or whose frames are seconds apart.
 
+_MAX_FPS = 1000  # A higher "rate" is the tick of a clock.
 _RTSP_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # Lost UDP packets smear frames.
     "allowed_media_types": "video",
@@ -99,7 +101,7 @@ def true_width(width: int, height: int, pixel_aspect: Fraction | None) -> int:
     return width
 
 
-class Decoder:
+class VideoDecoder:
     """Turns the packets of a container's video stream into upright pictures with square pixels."""
 
     def __init__(self, container: InputContainer, name: str, *, live: bool = False) -> None:
@@ -117,7 +119,7 @@ class Decoder:
         self._codec.options = {"max_pixels": str(MAX_PIXELS)}
         self._codec.thread_type = "SLICE" if live else "AUTO"  # Frame threads each hold one back.
         rate = self.stream.guessed_rate
-        self.interval = float(1 / rate) if rate and rate <= 1000 else 1 / DEFAULT_FPS
+        self.interval = float(1 / rate) if rate and rate <= _MAX_FPS else 1 / DEFAULT_FPS
         self.count = 0  # Pictures so far.
         self.damaged = False
         self.orientation = 0  # As in EXIF. Known after the first frame.
@@ -126,6 +128,7 @@ class Decoder:
         stated = self.stream.sample_aspect_ratio
         self._pixel_aspect = stated if stated != self._codec.sample_aspect_ratio else None
         self._reformatter = VideoReformatter()
+        self._reformatting = threading.Lock()  # Pictures are rendered on whichever thread asks.
 
     def decode(self, packet: av.Packet | None) -> list[Picture]:
         """Return the pictures that `packet` completes. None, at the end, gives the last ones."""
@@ -143,6 +146,7 @@ class Decoder:
         return pictures
 
     def seconds(self, ticks: int) -> float:
+        """Convert a timestamp or duration of the stream to seconds."""
         base = self.stream.time_base
         return ticks * base.numerator / base.denominator if base else 0.0
 
@@ -150,22 +154,36 @@ class Decoder:
         self.count += 1
         self.damaged |= frame.is_corrupt
         if not self.orientation:  # Once only: reading side data puts a frame in a reference cycle.
-            matrix = frame.side_data.get("DISPLAYMATRIX")
-            signs = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]) if matrix else ()
-            self.orientation = _ORIENTATIONS.get(tuple(signs), 1)
+            self.orientation = _orientation(frame)
         ticks = frame.pts if self._has_pts else frame.dts
         aspect = self._pixel_aspect or self._codec.sample_aspect_ratio
+        square_width = true_width(frame.width, frame.height, aspect)
+        height, width = upright_size(frame.height, square_width, self.orientation)
         return Picture(
-            None if ticks is None else self.seconds(ticks),
-            self.seconds(frame.duration or 0) or self.interval,
-            partial(self._render, frame, true_width(frame.width, frame.height, aspect)),
+            time=None if ticks is None else self.seconds(ticks),
+            duration=self.seconds(frame.duration or 0) or self.interval,
+            height=height,
+            width=width,
+            render=partial(self._render, frame, square_width),
+            decoded=frame,
+            orientation=self.orientation,
         )
 
     def _render(self, frame: av.VideoFrame, width: int) -> np.ndarray:
         if frame.format.name.startswith("gray16"):  # As from a thermal camera.
             frame = av.VideoFrame.from_ndarray(to_8_bits(frame.to_ndarray()), format="gray")
         # The conversion follows the frame's own matrix and range.
-        image = self._reformatter.reformat(frame, width=width, format="bgr24").to_ndarray()
+        with self._reformatting:
+            image = self._reformatter.reformat(frame, width=width, format="bgr24").to_ndarray()
         if frame.format.name == "bgr24":  # Not converted, so these are still the decoder's pixels.
             image = image.copy()
         return np.ascontiguousarray(orient(image, self.orientation))
+
+
+def _orientation(frame: av.VideoFrame) -> int:
+    """Return the EXIF orientation that the frame's display matrix stands for."""
+    side_data = frame.side_data.get("DISPLAYMATRIX")
+    if not side_data:
+        return 1
+    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3)
+    return _ORIENTATIONS.get(tuple(np.sign(matrix[:2, :2]).flat), 1)

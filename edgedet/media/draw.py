@@ -12,6 +12,9 @@ from edgedet.detections import Detections
 from edgedet.media.fonts import render_text
 
 _MAX_NAME = 60  # Characters drawn of a class name.
+# Lines and text grow with the image: this many of them, stacked, are as high as a square one.
+_LINES_ACROSS, _TEXTS_ACROSS = 400, 55
+_MIN_LINE, _MIN_TEXT = 2, 14  # Pixels.
 
 
 def draw_detections(image: np.ndarray, detections: Detections) -> np.ndarray:
@@ -19,9 +22,10 @@ def draw_detections(image: np.ndarray, detections: Detections) -> np.ndarray:
     canvas = np.array(image, order="C")
     height, width = canvas.shape[:2]
     scale = math.sqrt(height * width)
-    line = max(round(scale / 400), 2)
-    size = 2 * max(round(scale / 110), 7)  # Even, so that mixed image sizes share cached tags.
-    boxes = np.rint(detections.boxes).clip(0, [width, height] * 2).astype(int).tolist()
+    line = max(round(scale / _LINES_ACROSS), _MIN_LINE)
+    # Even, so that mixed image sizes share cached tags.
+    size = max(2 * round(scale / _TEXTS_ACROSS / 2), _MIN_TEXT)
+    boxes = np.rint(detections.boxes).clip(0, [width, height, width, height]).astype(int).tolist()
     rows = list(zip(boxes, detections.scores.tolist(), detections.labels.tolist(), strict=True))
     rows.reverse()  # The best box ends up on top.
     for (x1, y1, x2, y2), _, label in rows:

@@ -2,36 +2,106 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import av
+
 DEFAULT_FPS = 25  # For pictures that state no rate.
-_QUEUE_BYTES = 128 << 20  # Five 4K frames.
+_QUEUE_BYTES = 128 << 20  # Five 4K frames in BGR.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """A frame as its decoder gave it, and the way to turn it into BGR."""
+
+    time: float | None  # Seconds on the source's own clock, if it has one.
+    duration: float  # Seconds.
+    height: int  # Of the image that `render` gives: upright, with square pixels.
+    width: int
+    render: Callable[[], np.ndarray]  # Makes a new (H, W, 3) uint8 BGR array, on any thread.
+    # The stored pixels, neither turned nor resized. Only read them: a decoder may still need them.
+    decoded: av.VideoFrame | None = None
+    orientation: int = 1  # The EXIF orientation, 1 to 8, that turns `decoded` upright.
+
+
 class Frame:
-    image: np.ndarray  # (H, W, 3) uint8 BGR, upright. It is the receiver's to keep or change.
-    index: int  # From 0 in each video and stream, and through all image files. Drops leave gaps.
-    time: float  # Seconds since its video's first frame. 0 for an image file.
-    source: str  # The file, or the stream's address without its password.
-    duration: float = 0.0  # Seconds for which it is shown. 0 for an image file.
+    """One picture of a source. Its size and time cost nothing; `image` is made on first use.
+
+    Args:
+        pixels: A decoder's picture, or an upright (H, W, 3) uint8 BGR array.
+        index: From 0 in each video and stream, and through all image files. Drops leave gaps.
+        time: Seconds since its video's first frame. 0 for an image file.
+        source: The file, or the stream's address without its password.
+        duration: Seconds for which it is shown. 0 for an image file.
+
+    Attributes:
+        height, width: The size of `image`.
+        picture: The decoder's picture, or None for a frame that was made from an array.
+    """
+
+    def __init__(
+        self,
+        pixels: Picture | np.ndarray,
+        index: int,
+        time: float,
+        source: str,
+        duration: float = 0.0,
+    ) -> None:
+        self.index = index
+        self.time = time
+        self.source = source
+        self.duration = duration
+        self.picture = pixels if isinstance(pixels, Picture) else None
+        if isinstance(pixels, Picture):
+            self.height, self.width = pixels.height, pixels.width
+        else:
+            self.height, self.width = pixels.shape[:2]
+        self._pixels = pixels
+        self._converting = threading.Lock()
+
+    @property
+    def image(self) -> np.ndarray:
+        """(H, W, 3) uint8 BGR, upright. It is one array, the receiver's to keep or change."""
+        with self._converting:
+            if isinstance(self._pixels, Picture):
+                self._pixels = self._pixels.render()
+            return self._pixels
+
+    def __reduce__(self) -> tuple[type[Frame], tuple[np.ndarray, int, float, str, float]]:
+        """Copy and pickle it as its image, since a decoder's picture cannot leave the process."""
+        return Frame, (self.image, self.index, self.time, self.source, self.duration)
+
+    def __repr__(self) -> str:
+        return f"<Frame {self.index} of {self.source}: {self.width}x{self.height}, {self.time:g} s>"
 
 
-class Picture(NamedTuple):
-    """A decoded frame. Converting it to BGR waits until it is known to be wanted."""
+@dataclass(frozen=True)
+class SourceChange:
+    """A camera came "up" or went "down", or a source has "ended" and gives no more frames."""
 
-    time: float | None  # On the source's own clock.
-    duration: float
-    render: Callable[[], np.ndarray]
+    source: str  # As in `Frame.source`.
+    state: Literal["up", "down", "ended"]
+    reason: str = ""  # Why it is down, or was not read in full. It holds no password.
 
 
-def queue_depth(image: np.ndarray, most: int) -> int:
-    """Return how many images like this one may wait between two threads."""
-    return min(max(_QUEUE_BYTES // image.nbytes, 1), most)
+# Work on a frame that is done as soon as the frame is known to be wanted.
+Prepare: TypeAlias = Callable[[Frame], object]
+
+
+def make_image(frame: Frame) -> np.ndarray:
+    """Convert the frame now: the `Prepare` of a receiver that needs BGR."""
+    return frame.image
+
+
+def queue_depth(height: int, width: int, most: int) -> int:
+    """Return how many frames of this size may wait between two threads: from 1 to `most`."""
+    return min(max(_QUEUE_BYTES // (height * width * 3), 1), most)
 
 
 class Timeline:
@@ -46,6 +116,7 @@ class Timeline:
         self._next = 0.0
 
     def place(self, picture: Picture) -> float:
+        """Return the next picture's time, in seconds since the first."""
         time = self._next
         if picture.time is not None:
             if self._offset is None or picture.time + self._offset <= self._last:

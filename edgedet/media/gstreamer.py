@@ -74,6 +74,7 @@ def hardware_pipeline(url: str) -> str | None:
 
 
 def csi_pipeline(sensor: int) -> str:
+    """Return the pipeline for a Jetson's CSI camera, by its number from 0."""
     return f"nvarguscamerasrc sensor-id={sensor} ! video/x-raw(memory:NVMM) ! {_FROM_NVMM}"
 
 
@@ -86,7 +87,10 @@ def pipeline_files(pipeline: str) -> list[str]:
     """Return the paths that its `location` and `uri` properties name."""
     values = re.findall(r"""(?:location|uri)=(?:"([^"]*)"|'([^']*)'|(\S+))""", pipeline)
     paths = map("".join, values)
-    return [unquote(path[7:]) if path.startswith("file://") else path for path in paths]
+    return [
+        unquote(path.removeprefix("file://")) if path.startswith("file://") else path
+        for path in paths
+    ]
 
 
 def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
@@ -135,16 +139,20 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
                 atexit.unregister(stop)
                 listener.join(1)
     if failed:
-        text = b"".join(messages).decode(errors="replace")
-        found = re.search(r"(?:ERROR|WARNING): (?:from element \S+ )?(.*)", text)
-        reason = scrub(found[1], pipeline).rstrip(". ") if found else "it stopped"
-        reason = re.sub(r'\w+://[^\s"]+', lambda url: redact(url[0]), reason)  # As of a redirect.
-        step = "Try it in gst-launch-1.0, ending in `! videoconvert ! fakesink`."
-        if 'no element "nv' in reason:
-            step = "It needs a Jetson. There, run: sudo apt install nvidia-l4t-gstreamer"
-        elif "no element" in reason:
-            step = f"Check the name, or run: {_INSTALL}"
-        raise EdgedetError(f"GStreamer cannot run {redact(pipeline)}: {reason}.\n{step}")
+        raise _failure(pipeline, b"".join(messages).decode(errors="replace"))
+
+
+def _failure(pipeline: str, text: str) -> EdgedetError:
+    """Return the first error in gst-launch's output `text`, without secrets, and a next step."""
+    found = re.search(r"(?:ERROR|WARNING): (?:from element \S+ )?(.*)", text)
+    reason = scrub(found[1], pipeline).rstrip(". ") if found else "it stopped"
+    reason = re.sub(r'\w+://[^\s"]+', lambda url: redact(url[0]), reason)  # As of a redirect.
+    step = "Try it in gst-launch-1.0, ending in `! videoconvert ! fakesink`."
+    if 'no element "nv' in reason:
+        step = "It needs a Jetson. There, run: sudo apt install nvidia-l4t-gstreamer"
+    elif "no element" in reason:
+        step = f"Check the name, or run: {_INSTALL}"
+    return EdgedetError(f"GStreamer cannot run {redact(pipeline)}: {reason}.\n{step}")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -169,10 +177,14 @@ def _pictures(pipe: int) -> Generator[Picture, None, None]:
             shown_width = true_width(width, height, Fraction(aspect[1].decode() if aspect else 1))
         elif kind == _BUFFER:
             pixels = payload[: height * width * 4].reshape(height, width, 4)
+            decoded = av.VideoFrame.from_numpy_buffer(pixels, format="bgra")
             yield Picture(
-                None if time == _NO_TIME else time / 1e9,
-                1 / DEFAULT_FPS if duration in (0, _NO_TIME) else duration / 1e9,
-                partial(_to_bgr, pixels, shown_width),
+                time=None if time == _NO_TIME else time / 1e9,
+                duration=1 / DEFAULT_FPS if duration in (0, _NO_TIME) else duration / 1e9,
+                height=height,
+                width=shown_width,
+                render=partial(_to_bgr, decoded, shown_width),
+                decoded=decoded,
             )
 
 
@@ -191,7 +203,6 @@ def _read(pipe: int, length: int) -> np.ndarray | None:
     return data
 
 
-def _to_bgr(pixels: np.ndarray, width: int) -> np.ndarray:
+def _to_bgr(frame: av.VideoFrame, width: int) -> np.ndarray:
     """From BGRx to BGR. FFmpeg does it several times as fast as NumPy."""
-    frame = av.VideoFrame.from_numpy_buffer(pixels, format="bgra")
     return np.ascontiguousarray(frame.to_ndarray(width=width, format="bgr24"))

@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -23,7 +24,11 @@ IMAGE_SUFFIXES = frozenset(
     | {".gif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"}
 )
 MAX_PIXELS = 175_000_000  # Just under the size at which Pillow refuses a file by itself.
+JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
+# One JPEG's end, and any padding, right before another's start.
+_JPEG_JOINT = re.compile(rb"\xff\xd9[\x00\xff\r\n]{0,4096}?(?=\xff\xd8\xff)")
+_MAX_PREVIEWS = 8  # Small JPEGs that may come before the end of the first frame.
 _WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _ENOUGH_CONTRAST = 0.8  # Samples that span less of their white level than this are stretched.
 _OUTLIERS = 1e-4  # The share of samples, at each end, that may be dead or hot pixels.
@@ -52,7 +57,7 @@ def read_image(path: PathLike) -> np.ndarray:
     Alpha is dropped, as in `cv2.imread`. Samples of more than 8 bits go through `to_8_bits`.
     """
     data = require_file(path, "image").read_bytes()
-    if data.startswith(b"\xff\xd8") and not data.endswith(b"\xff\xd9"):
+    if data.startswith(JPEG_START) and not data.endswith(_JPEG_END):
         # Some cameras leave out a JPEG's end marker, and libjpeg reads 8 bytes ahead. Adding the
         # marker itself would also pass a cut file, with the rest in grey.
         data += bytes(8)
@@ -89,7 +94,8 @@ def to_8_bits(samples: np.ndarray) -> np.ndarray:
     white = next((level for level in _WHITE_LEVELS if level >= high), None)
     if white and low >= 0 and (low == high or high - low >= white * _ENOUGH_CONTRAST):
         low, high = 0, white
-    return np.rint((values - low) * (255 / (high - low or 1))).clip(0, 255).astype(np.uint8)
+    gain = 255 / (high - low or 1)
+    return np.rint((values - low) * gain).clip(0, 255).astype(np.uint8)
 
 
 def image_size(path: PathLike) -> tuple[int, int]:
@@ -99,7 +105,32 @@ def image_size(path: PathLike) -> tuple[int, int]:
         if image.format == "TIFF":  # Only some versions of Pillow swap a turned TIFF's size.
             tags = image.getexif()
             width, height = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        return (width, height) if _orientation(image, file) >= 5 else (height, width)
+        return upright_size(height, width, _orientation(image, file))
+
+
+def upright_size(height: int, width: int, orientation: int) -> tuple[int, int]:
+    """Return the (height, width) after `orient`. The orientations 5 to 8 swap the sides."""
+    return (width, height) if orientation >= 5 else (height, width)
+
+
+def has_more_frames(path: PathLike) -> bool:
+    """Whether a JPEG goes on with another of the same size, as Motion JPEG does.
+
+    A photo's previews and depth maps have other sizes, or are listed in its header.
+    """
+    with open(path, "rb") as file:
+        if file.read(2) != JPEG_START:
+            return False
+        data = JPEG_START + file.read()
+    for joint in islice(_JPEG_JOINT.finditer(data), _MAX_PREVIEWS):
+        with (
+            suppress(EdgedetError),
+            _open(io.BytesIO(data), path) as first,
+            _open(io.BytesIO(data[joint.end() :]), path) as second,
+        ):
+            if second.size == first.size and "mp" not in first.info:
+                return True
+    return False
 
 
 def list_folder(folder: PathLike) -> list[Path]:
@@ -252,4 +283,5 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _natural_key(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
+    # The split puts the numbers at the odd places.
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name

@@ -7,10 +7,10 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import islice
+
+from rich.progress import Progress
 
 from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
@@ -18,18 +18,26 @@ from edgedet.files import PathLike
 from edgedet.formats.model_file import read_spec
 from edgedet.media.addresses import redact
 from edgedet.media.inputs import Sources
-from edgedet.media.sources import Source, open_source
+from edgedet.media.sources import open_source
+from edgedet.pipeline.annotated import AnnotatedSink
+from edgedet.pipeline.json_lines import JsonSink
 from edgedet.pipeline.outputs import plan_outputs
-from edgedet.pipeline.sinks import AnnotatedSink, JsonSink
+from edgedet.pipeline.protocols import FrameResult, Sink
+from edgedet.pipeline.runner import Pipeline
+from edgedet.pipeline.stages import Detect, ScoreFilter
 from edgedet.signals import on_first_signal
 from edgedet.spec import ModelSpec
 from edgedet.terminal import console, progress_bar
 
 log = logging.getLogger(__name__)
 
+_CLASSES_SHOWN = 5
+
 
 @dataclass
 class Summary:
+    """What a run of `infer` did. As text, it is the summary that the command prints."""
+
     backend: str
     spec: ModelSpec = field(repr=False)
     score_thr: float
@@ -56,14 +64,17 @@ class Summary:
         )
 
     def __str__(self) -> str:
-        common = ", ".join(f"{name} {n:,}" for name, n in self.detections.most_common(5))
-        more = ", ..." if len(self.detections) > 5 else ""
+        frames = _counted(self.frames, "frame")
+        detections = _counted(self.detections.total(), "detection")
+        by_class = [f"{name} {n:,}" for name, n in self.detections.most_common(_CLASSES_SHOWN)]
+        if len(self.detections) > _CLASSES_SHOWN:
+            by_class.append("...")
         lines = [
-            f"{_counted(self.frames, 'frame')} in {self.seconds:.1f} s ({self.fps:.1f} fps) "
-            f"with {self.backend}",
-            f"{_counted(self.detections.total(), 'detection')} at a threshold of {self.score_thr:g}"
-            + (common and f": {common}{more}"),
+            f"{frames} in {self.seconds:.1f} s ({self.fps:.1f} fps) with {self.backend}",
+            f"{detections} at a threshold of {self.score_thr:g}",
         ]
+        if by_class:
+            lines[-1] += f": {', '.join(by_class)}"
         if self.capped:
             lines.append(self.cap_note())
         if self.dropped or self.reconnects:
@@ -72,6 +83,24 @@ class Summary:
         if self.problems:
             lines.append(f"{_counted(len(self.problems), 'source')} could not be read in full")
         return "\n".join(lines)
+
+
+class _SummarySink(Sink):
+    """Counts frames and detections into a summary, and moves the progress bar."""
+
+    def __init__(self, summary: Summary, bar: Progress, total: int | None) -> None:
+        self._summary = summary
+        self._bar = bar
+        self._task = bar.add_task("Detecting", total=total)
+
+    def write(self, result: FrameResult) -> None:
+        summary = self._summary
+        summary.frames += 1
+        summary.detections.update(result.detections.names)
+        if len(result.detections) >= summary.spec.decode.selection.max_per_img:
+            summary.capped += 1
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=summary.frames)
 
 
 def infer(
@@ -90,11 +119,21 @@ def infer(
     On Ctrl-C or SIGTERM the outputs are finished first, and then the signal takes its usual course.
 
     Args:
+        model: A plan, ONNX or TorchScript file, or an open `Detector`, which stays open.
+        source: A video, image, folder, camera or stream, or a list of them.
         output: An annotated video or image, or a folder for one of each source.
         json_path: A file with one JSON line for each frame, or "-" for stdout.
         score_thr: The lowest score. By default the model's own: the best that training found,
             or else 0.3.
+        device: As in `Detector`.
+        max_frames: Stop after this many frames, counted over all sources.
         progress: Whether to show a progress bar and the summary, on stderr.
+
+    Returns:
+        The run's counts, and in `problems` the sources that could not be read in full.
+
+    Raises:
+        EdgedetError: If the model, an option or an output is unusable, or no source can be read.
     """
     if score_thr is not None and not 0 <= score_thr <= 1:
         raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr}.")
@@ -115,34 +154,20 @@ def infer(
             model = stack.enter_context(Detector(model, score_thr=score_thr, device=device))
 
         signals = stack.enter_context(on_first_signal(opened.stop))
-        sinks: list[JsonSink | AnnotatedSink] = []
+        sinks: list[Sink] = []
         if json_path is not None:
-            sinks.append(stack.enter_context(closing(JsonSink(json_path, opened))))
+            sinks.append(stack.enter_context(closing(JsonSink(json_path, live=opened.live))))
         if targets:
-            sinks.append(stack.enter_context(closing(AnnotatedSink(targets, opened))))
+            sinks.append(stack.enter_context(closing(AnnotatedSink(targets, opened.inputs))))
 
         summary, started = Summary(model.backend.name, model.spec, score_thr), time.perf_counter()
-        box_limit = model.spec.decode.selection.max_per_img
+        stages = [] if model.score_thr == score_thr else [ScoreFilter(score_thr)]
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
         with progress_bar(progress) as bar:
-            task = bar.add_task("Detecting", total=total)
-            results = model.stream(opened)
-            for frame, found in islice(results, max_frames):
-                if model.score_thr != score_thr:
-                    found = found.above(score_thr)
-                for sink in sinks:
-                    sink.write(frame, found)
-                summary.frames += 1
-                summary.detections.update(found.names)
-                if len(found) >= box_limit:
-                    summary.capped += 1
-                if not bar.disable:
-                    bar.update(task, completed=summary.frames)
-        cut_short = summary.frames == max_frames and _has_more(results, opened, summary.frames)
+            sinks.append(_SummarySink(summary, bar, total))
+            Pipeline(opened, Detect(model), sinks, stages=lambda _: stages).run(max_frames)
         summary.dropped, summary.reconnects = opened.dropped, opened.reconnects
         summary.problems, summary.interrupted = list(opened.problems), bool(signals)
-        for sink in sinks:
-            sink.finish(complete=not (cut_short or summary.interrupted or summary.problems))
         summary.seconds = time.perf_counter() - started
         if progress:
             console.print(str(summary))
@@ -151,13 +176,6 @@ def infer(
     if signals:
         signal.raise_signal(signals[0])
     return summary
-
-
-def _has_more(results: Iterator[object], source: Source, taken: int) -> bool:
-    """Whether frames may be left. A header's count can be wrong, and a pipe may never answer."""
-    if source.frame_count is None or source.frame_count > taken:
-        return True
-    return next(results, None) is not None
 
 
 def _counted(number: int, noun: str) -> str:

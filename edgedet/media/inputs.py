@@ -29,6 +29,7 @@ from edgedet.media.video import count_frames, is_motion_jpeg
 
 log = logging.getLogger(__name__)
 
+_NAMES_SHOWN = 10  # Of the files that a folder leaves out for one reason.
 _PROBE_S = 3  # The longest that a web server which does not answer delays the other sources.
 # Suffixes count only where the content cannot be read: these are then reported as damaged.
 _FILE_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".3gp", ".mxf", ".vob")
@@ -43,11 +44,13 @@ Sources: TypeAlias = "SourceLike | Sequence[SourceLike]"
 
 @dataclass(frozen=True, repr=False)
 class Input:
+    """One file, camera or stream that is to be read."""
+
     kind: Literal["image", "animation", "video", "pipe", "stream", "pipeline"]
     address: str  # May hold a password.
     name: str  # Safe to show. No two videos or streams share one.
     live: bool = False
-    frames: int | None = None
+    frames: int | None = None  # As its header states, if it does.
 
 
 def find_inputs(sources: Sources) -> list[Input]:
@@ -57,11 +60,23 @@ def find_inputs(sources: Sources) -> list[Input]:
         raise EdgedetError("No source was given. Name a video, image, folder, camera or stream.")
     inputs, seen = [], Counter[str]()
     for item in (item for source in named for item in _identify(source)):
-        # By their order, since even a hash of a login would give a weak password away.
-        seen[item.name] += item.kind != "image"
+        if item.kind != "image":
+            seen[item.name] += 1
+        # Told apart by their order, since even a hash of a login would give a weak password away.
         repeat = seen[item.name]
         inputs.append(replace(item, name=f"{item.name}#{repeat}") if repeat > 1 else item)
     return _find_recordings(inputs)
+
+
+def input_files(inputs: Sequence[Input]) -> list[str]:
+    """Return the paths and addresses that `inputs` read, also those inside pipelines."""
+    files = []
+    for item in inputs:
+        if item.kind == "pipeline":
+            files += gstreamer.pipeline_files(item.address)
+        else:
+            files.append(item.address)
+    return files
 
 
 def _find_recordings(inputs: list[Input]) -> list[Input]:
@@ -146,8 +161,10 @@ def _folder(folder: str) -> list[Input]:
         else:
             left_out["not an image or a video"].append(entry.name)
     for reason, names in left_out.items():
-        more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
-        log.warning("Left out of %s (%s): %s%s", folder, reason, ", ".join(names[:10]), more)
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        if len(names) > _NAMES_SHOWN:
+            shown += f" and {len(names) - _NAMES_SHOWN:,} more"
+        log.warning("Left out of %s (%s): %s", folder, reason, shown)
     if not inputs:
         deeper = left_out["subfolders are not searched"]
         step = (
@@ -165,7 +182,7 @@ def _by_content(path: str) -> Input | None:
     try:
         with Image.open(path) as image:
             kind = image.format
-        if kind == "JPEG":  # Looking through every photo for a second frame would take long.
+        if kind == "JPEG":  # A photo is searched for more frames only when it is read.
             if named_as_image or not is_motion_jpeg(path):
                 return Input("image", path, path, frames=1)
         elif kind != "MPEG":  # Pillow knows MPEG video, but cannot read it.

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from functools import partial
+from dataclasses import replace
 from typing import TypeAlias
 
 import av
@@ -19,12 +19,12 @@ from edgedet.media.addresses import escape_login
 from edgedet.media.decoding import (
     PATIENCE_S,
     STALL_S,
-    Decoder,
+    VideoDecoder,
     describe,
     is_recording,
     open_container,
 )
-from edgedet.media.frames import Frame, Picture, Timeline
+from edgedet.media.frames import Frame, Picture, Prepare, SourceChange, Timeline
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +32,22 @@ log = logging.getLogger(__name__)
 Connection: TypeAlias = Generator["Picture | None", None, None]
 
 FIRST_RETRY_S, LAST_RETRY_S = 0.25, 8.0
-_MAX_BACKLOG_S = 1.0
-_WAITED_S = 0.002
+_MAX_BACKLOG_S = 1.0  # How far decoding may fall behind before it skips to a keyframe.
+_WAITED_S = 0.002  # A packet that took longer than this to read was not waiting in a buffer.
 _FEW = 5  # Frames. Until a connection has given these, its camera may just be slow.
+_UNDECODABLE_S = 60  # Packets with no picture for this long. Keyframes may be half of it apart.
+
+
+class _UndecodableError(Exception):
+    """Packets keep coming, but give no picture, as when a camera has changed its codec."""
 
 
 class LiveFeed:
     """Reads one live source on its own thread, and notifies `changed` of each frame.
 
     Args:
+        name: What frames and messages call it.
+        connect: Opens the source, each time that it is lost.
         problems: Holds the reason for as long as the source has never given a frame, while it is
             tried again. With None, for a source that runs alone, that ends it with a `failure`.
     """
@@ -59,7 +66,8 @@ class LiveFeed:
         self._problems = problems
         self._connect = connect
         self._changed = changed
-        self._newest: tuple[Picture, int, float] | None = None
+        self._waiting: list[Frame | SourceChange] = []  # In order, with at most one frame.
+        self._up = False
         self._timeline = Timeline()
         self._count = 0
         self._last_seen: float | None = None
@@ -68,24 +76,26 @@ class LiveFeed:
 
     @property
     def started(self) -> bool:
+        """Whether it has ever given a frame."""
         return self._last_seen is not None
 
-    def take(self) -> Callable[[], Frame | None] | None:
-        """With `changed` held, claim the newest frame. Call the result after releasing the lock."""
-        if self._newest is None:
-            return None
-        (picture, index, stamp), self._newest = self._newest, None
-        return partial(self._render, picture, index, stamp)
+    def take(self) -> list[Frame | SourceChange]:
+        """With `changed` held, claim the newest frame, if any, and the changes around it."""
+        taken, self._waiting = self._waiting, []
+        return taken
 
-    def close(self) -> None:
-        self._closed.set()
-
-    def _render(self, picture: Picture, index: int, stamp: float) -> Frame | None:
+    def try_prepare(self, frame: Frame, prepare: Prepare) -> bool:
+        """Prepare a frame that was taken. If it cannot be converted, count it as dropped."""
         try:
-            return Frame(picture.render(), index, stamp, self.name, picture.duration)
+            prepare(frame)
         except av.FFmpegError:  # This runs on the thread that all sources share.
             self.dropped += 1
-            return None
+            return False
+        return True
+
+    def close(self) -> None:
+        """Let the thread end, at its next picture or timeout."""
+        self._closed.set()
 
     def _run(self) -> None:
         pause, outage = FIRST_RETRY_S, None
@@ -118,6 +128,10 @@ class LiveFeed:
         elif self._problems is not None:
             log.warning("%s\nIt will join when it comes up.", reason)
             self._problems.append(reason)
+        with self._changed:
+            self._up = False
+            self._waiting.append(SourceChange(self.name, "down", reason))
+            self._changed.notify_all()
         return reason
 
     def _recover(self, outage: str) -> None:
@@ -131,9 +145,18 @@ class LiveFeed:
 
     def _offer(self, picture: Picture | None) -> None:
         with self._changed:
-            self.dropped += picture is None or self._newest is not None
-            if picture is not None:
-                self._newest = picture, self._count, self._timeline.place(picture)
+            if picture is None:
+                self.dropped += 1
+            else:
+                changes = [item for item in self._waiting if isinstance(item, SourceChange)]
+                if len(changes) < len(self._waiting):  # The last frame was not taken.
+                    self.dropped += 1
+                if not self._up:
+                    self._up = True
+                    changes.append(SourceChange(self.name, "up"))
+                stamp = self._timeline.place(picture)
+                frame = Frame(picture, self._count, stamp, self.name, picture.duration)
+                self._waiting = [*changes, frame]
                 self._last_seen = time.monotonic()
                 self._changed.notify_all()
             self._count += 1
@@ -156,10 +179,13 @@ def read_stream(address: str, name: str) -> Connection:
         with open_container(address, name, live=True, timeout_s=timeout_s) as container:
             if address.startswith(("http", "ftp")) and is_recording(container):
                 raise EdgedetError(f"{name} is a file, but answered too late. Run it again.")
-            decoder = Decoder(container, name, live=True)
+            decoder = VideoDecoder(container, name, live=True)
             try:
                 yield from _keep_up(_packets(container, decoder, timeout_s), decoder)
                 return
+            except _UndecodableError:
+                reason = "its video cannot be decoded"
+                break
             except av.FFmpegError as error:
                 reason, silent = describe(error), isinstance(error, av.error.ExitError)
         if not silent or decoder.count >= _FEW:
@@ -168,30 +194,40 @@ def read_stream(address: str, name: str) -> Connection:
     raise EdgedetError(f"Lost {name}: {reason}.")
 
 
-def _packets(container: InputContainer, decoder: Decoder, timeout_s: float) -> Iterator[av.Packet]:
-    """Yield the video's packets, and time out as FFmpeg does when they stop."""
-    asked = time.monotonic()
+def _packets(
+    container: InputContainer, decoder: VideoDecoder, timeout_s: float
+) -> Iterator[av.Packet]:
+    """Yield the video's packets, and raise when they stop or `decoder` makes nothing of them."""
+    asked = last_decoded = time.monotonic()
     for packet in container.demux():
         # FFmpeg's own timeout is put off by sound, and once by the frame that its parser held.
         if time.monotonic() - asked > timeout_s:
             raise av.error.ExitError(0, "timed out")
         if packet.stream is decoder.stream and packet.size:
+            pictures_before = decoder.count
             yield packet
             asked = time.monotonic()
+            if decoder.count > pictures_before:
+                last_decoded = asked
+            elif asked - last_decoded > _UNDECODABLE_S:
+                raise _UndecodableError
 
 
-def _keep_up(packets: Iterator[av.Packet], decoder: Decoder) -> Connection:
+def _keep_up(packets: Iterator[av.Packet], decoder: VideoDecoder) -> Connection:
     """Decode a stream's packets as they come, and leave out those that would add to the delay."""
     kind = decoder.stream.container.format.name
     opened = due = idle_since = time.monotonic()
-    previous, shift, backlog, current = None, None, 0.0, False
+    previous_dts = None
+    shift = None  # From the stream's clock to ours.
+    backlog = 0.0  # Seconds by which decoding has fallen behind the stream.
+    caught_up = False  # Whether the packets that piled up while it was opened are behind us.
     # Some decoders paint on grey until the first keyframe. H.264's does not, and may never get one.
     skipping = decoder.stream.codec_context.name != "h264"
     for packet in packets:
         gap = decoder.interval
-        if previous is not None and packet.dts is not None and packet.dts > previous:
-            gap = decoder.seconds(packet.dts - previous)
-        previous = packet.dts
+        if previous_dts is not None and packet.dts is not None and packet.dts > previous_dts:
+            gap = decoder.seconds(packet.dts - previous_dts)
+        previous_dts = packet.dts
         if kind == "hls":  # It arrives in bursts of seconds, which would all be dropped.
             due = max(due + min(gap, 1.0), time.monotonic() - _MAX_BACKLOG_S)
             time.sleep(max(due - time.monotonic(), 0))
@@ -200,23 +236,24 @@ def _keep_up(packets: Iterator[av.Packet], decoder: Decoder) -> Connection:
         backlog = max(backlog - gap, 0.0)
         skipping = backlog > _MAX_BACKLOG_S or (skipping and not packet.is_keyframe)
         if skipping:
-            if current:
+            if caught_up:
                 yield None
             continue
         arrived = time.monotonic()
-        # The first packets piled up while the stream was opened. They end when we have to wait.
-        current |= arrived - idle_since > _WAITED_S or arrived - opened > _MAX_BACKLOG_S
+        had_to_wait = arrived - idle_since > _WAITED_S
+        if had_to_wait or arrived - opened > _MAX_BACKLOG_S:
+            caught_up = True
         decoded = decoder.decode(packet)
         idle_since = time.monotonic()
-        if current:
+        if caught_up:
             backlog += idle_since - arrived
         elif decoder.count > 1 or not (kind == "rtsp" or "jpeg" in kind):
             continue  # Those two open on their first frame, and the next may be seconds away.
         for picture in decoded:
             # Motion JPEG carries no times: FFmpeg would make up 25 frames a second.
             if picture.time is None or "jpeg" in kind:
-                yield picture._replace(time=arrived)
+                yield replace(picture, time=arrived)
                 continue
             if shift is None:  # So that the times of a second opening go on from the first's.
                 shift = arrived - picture.time
-            yield picture._replace(time=picture.time + shift)
+            yield replace(picture, time=picture.time + shift)

@@ -6,6 +6,8 @@ import os
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,17 +18,20 @@ from av.container import InputContainer
 from edgedet.errors import EdgedetError
 from edgedet.media import gstreamer
 from edgedet.media.addresses import is_url
-from edgedet.media.decoding import Decoder, open_container
+from edgedet.media.decoding import VideoDecoder, open_container
 from edgedet.media.frames import DEFAULT_FPS, Frame, Picture, Timeline
-from edgedet.media.images import count_pages, orient, read_pages
+from edgedet.media.images import JPEG_START, count_pages, orient, read_pages, upright_size
 
 _SPARSE = 500  # With more frames than this between samples, only keyframes are decoded.
+# The mean difference between two decoders. Rounding gives up to 3 levels, and a wrong range more.
+_MAX_LEVELS_APART = 4
+_TS_PACKET_SIZES = (188, 192, 204)  # Plain, with a timestamp (M2TS), and with error correction.
 
 
 def count_frames(address: str, name: str) -> int | None:
     """Return the number of frames that the header states or implies. Refuses what is no video."""
     with open_container(address, name) as container:
-        decoder = Decoder(container, name)
+        decoder = VideoDecoder(container, name)
         implied = round((container.duration or 0) / av.time_base / decoder.interval)
         return decoder.stream.frames or implied or None
 
@@ -35,7 +40,7 @@ def is_motion_jpeg(path: str) -> bool:
     """Whether a file that starts as a JPEG goes on with another."""
     with suppress(EdgedetError, av.FFmpegError), open_container(path, path) as container:
         starts = [bytes(packet)[:2] for packet in islice(container.demux(), 2)]
-        return starts == [b"\xff\xd8"] * 2
+        return starts == [JPEG_START, JPEG_START]
     return False
 
 
@@ -56,10 +61,11 @@ def read_video(address: str, name: str) -> Iterator[Frame]:
 
 
 def to_frames(pictures: Generator[Picture, None, None], name: str) -> Iterator[Frame]:
+    """Number and time the pictures of the source `name`. With none, raise `EdgedetError`."""
     timeline, index = Timeline(), -1
     with closing(pictures):
         for index, picture in enumerate(pictures):
-            yield Frame(picture.render(), index, timeline.place(picture), name, picture.duration)
+            yield Frame(picture, index, timeline.place(picture), name, picture.duration)
     if index < 0:
         raise EdgedetError(f"{name} has no frames. Check that it plays.")
 
@@ -67,18 +73,17 @@ def to_frames(pictures: Generator[Picture, None, None], name: str) -> Iterator[F
 def sample_video(address: str, name: str, count: int) -> Iterator[Frame]:
     """Yield `count` frames spread over the video, or all of them if it has fewer."""
     total, keyframes = 0, [0]
-    with (
-        open_container(address, name) as container,
-        suppress(EdgedetError),
-    ):  # The next pass reports it.
-        for packet in _packets(container, Decoder(container, name), name):
+    # This pass only counts. The next one reports any damage.
+    with open_container(address, name) as container, suppress(EdgedetError):
+        for packet in _packets(container, VideoDecoder(container, name), name):
             if packet.is_keyframe:
                 keyframes.append(total)
-            total += not packet.is_discard
+            if not packet.is_discard:
+                total += 1
     wanted = set(spread(total, count))
     nearest = {keyframes[bisect_right(keyframes, index) - 1] for index in wanted}
     with open_container(address, name) as container:
-        decoder, timeline = Decoder(container, name), Timeline()
+        decoder, timeline = VideoDecoder(container, name), Timeline()
         packets = _packets(container, decoder, name)
         if total > count * _SPARSE and len(nearest) == count:
             wanted = nearest
@@ -93,7 +98,7 @@ def sample_video(address: str, name: str, count: int) -> Iterator[Frame]:
         for index, picture in pictures:
             time = timeline.place(picture)
             if index in wanted:
-                yield Frame(picture.render(), index, time, name, picture.duration)
+                yield Frame(picture, index, time, name, picture.duration)
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -111,39 +116,53 @@ def _pictures(address: str, name: str) -> Generator[Picture, None, None]:
                 yield picture
                 done += 1
             with open_container(address, name) as container:
-                packets = _packets(container, Decoder(container, name), name)
+                packets = _packets(container, VideoDecoder(container, name), name)
                 if done == sum(not packet.is_discard for packet in packets):
                     return
     with open_container(address, name) as container:
-        decoder = Decoder(container, name)
+        decoder = VideoDecoder(container, name)
         yield from islice(_decode(decoder, _packets(container, decoder, name), name), done, None)
 
 
 def _on_hardware(address: str, name: str, pipeline: str) -> Iterator[Picture]:
     """Yield a Jetson decoder's pictures, but only if its first is the one that the CPU decodes."""
     with open_container(address, name) as container:
-        decoder = Decoder(container, name)
+        decoder = VideoDecoder(container, name)
         first = next(_decode(decoder, _packets(container, decoder, name), name), None)
         if first is None or decoder.stream.codec_context.name not in ("h264", "hevc"):
             return
         expected, turn = first.render(), decoder.orientation
     with closing(gstreamer.read_pipeline(pipeline)) as pictures:
         shift = None
-        for time, duration, render in pictures:
-            if time is None:
+        for stored in pictures:
+            if stored.time is None:
                 return
             if shift is None:
-                image, shift = orient(render(), turn), (first.time or 0) - time
-                # FFmpeg's rounding is off by up to 3 levels. A wrong range is off by more.
-                if (
-                    image.shape != expected.shape
-                    or np.abs(image.astype(np.int16) - expected).mean() > 4
-                ):
+                if not _look_alike(_render_upright(stored, turn), expected):
                     return
-            yield Picture(time + shift, duration, lambda r=render: orient(r(), turn))  # type: ignore[misc]
+                shift = (first.time or 0) - stored.time
+            height, width = upright_size(stored.height, stored.width, turn)
+            yield replace(
+                stored,
+                time=stored.time + shift,
+                height=height,
+                width=width,
+                render=partial(_render_upright, stored, turn),
+                orientation=turn,
+            )
 
 
-def _decode(decoder: Decoder, packets: Iterator[av.Packet], name: str) -> Iterator[Picture]:
+def _render_upright(picture: Picture, orientation: int) -> np.ndarray:
+    return orient(picture.render(), orientation)
+
+
+def _look_alike(image: np.ndarray, expected: np.ndarray) -> bool:
+    if image.shape != expected.shape:
+        return False
+    return bool(np.abs(image.astype(np.int16) - expected).mean() <= _MAX_LEVELS_APART)
+
+
+def _decode(decoder: VideoDecoder, packets: Iterator[av.Packet], name: str) -> Iterator[Picture]:
     try:
         yield from chain.from_iterable(map(decoder.decode, packets))
     except EdgedetError:
@@ -154,7 +173,7 @@ def _decode(decoder: Decoder, packets: Iterator[av.Packet], name: str) -> Iterat
         raise EdgedetError(f"{name} is cut or damaged, so frames may be missing. Copy it again.")
 
 
-def _packets(container: InputContainer, decoder: Decoder, name: str) -> Iterator[av.Packet]:
+def _packets(container: InputContainer, decoder: VideoDecoder, name: str) -> Iterator[av.Packet]:
     """Yield the video's packets, then raise if they end before the file says that they do."""
     stream, kind = decoder.stream, container.format.name.split(",")[0]
     # Other formats state no length, or FFmpeg only estimates it. Matroska's covers all streams.
@@ -179,7 +198,7 @@ def _packets(container: InputContainer, decoder: Decoder, name: str) -> Iterator
     except av.FFmpegError:
         cut = True
     if kind == "mpegts" and os.path.isfile(path := container.name.removeprefix("file:")):
-        cut |= all(os.path.getsize(path) % size for size in (188, 192, 204))
+        cut |= all(os.path.getsize(path) % size for size in _TS_PACKET_SIZES)
     if cut or end < stated - 1.5 * step:
         if kind == "mov" and is_url(container.name):  # Its index may come after its frames.
             raise EdgedetError(

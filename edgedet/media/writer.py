@@ -23,6 +23,7 @@ MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
 
 _TICKS = 120_000  # A second. 23.976, 25, 29.97, 50, 59.94 and 60 frames a second are all exact.
 _MAX_GAP_S = 3600  # MP4 holds a frame's duration in 32 bits.
+_MAX_STATED_FPS = 1000  # In the header only. Each frame keeps its own time.
 _SMPTE170M = 6  # FFmpeg's tag for the BT.601 matrix, which readers that ignore tags also assume.
 _XMP = (
     '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description '
@@ -37,6 +38,8 @@ class VideoWriter:
             video.write(image)
 
     Args:
+        path: Its suffix chooses the container: .mp4, .m4v, .mov, .mkv or .ts.
+        fps: The rate of images that are written with no time or duration.
         live: The video has its name from the start and no index, which would grow in memory.
         kind, earlier: For a command's output, as in `files.publish`. The header names the kind.
     """
@@ -67,7 +70,12 @@ class VideoWriter:
         self._last_tick = -1
 
     def write(self, image: np.ndarray, time: float | None = None, duration: float = 0.0) -> None:
-        """Add an (H, W, 3) uint8 BGR image at `time` seconds, or else right after the last one."""
+        """Add an (H, W, 3) uint8 BGR image to the video.
+
+        Args:
+            time: When it is shown, in seconds on any clock. By default, right after the last one.
+            duration: For how many seconds. By default, 1 / fps.
+        """
         if self._file.closed:
             raise EdgedetError(f"The video {self._file.name} is closed. Open a new one.")
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
@@ -133,14 +141,14 @@ class VideoWriter:
         if self._kind:
             mark = LIVE_VIDEO_TAG if self._live else mark_text(self._kind.name)
             self._container.metadata.update(_maker_tag(self._format, mark))
-        rate = Fraction(1 / min(max(duration, 1e-3), 1)).limit_denominator(1001)
+        fps = min(max(1 / duration, 1), _MAX_STATED_FPS)
+        rate = Fraction(fps).limit_denominator(1001)  # As in NTSC's 30000/1001.
         # With no B-frames, frames are stored in the order shown, and few wait in the encoder.
         settings = {"preset": "superfast", "crf": "22", "bf": "0", "g": str(round(2 * rate))}
         stream = self._container.add_stream("libx264", rate, options=settings)
         shrink = min(MAX_SIDE / max(image.shape[:2]), 1)
-        stream.height, stream.width = (
-            2 * -(-max(int(n * shrink), 1) // 2) for n in image.shape[:2]
-        )
+        height, width = (max(int(side * shrink), 1) for side in image.shape[:2])
+        stream.height, stream.width = height + height % 2, width + width % 2  # YUV 4:2:0 needs it.
         stream.pix_fmt = "yuv420p"
         stream.time_base = stream.codec_context.time_base = Fraction(1, _TICKS)
         stream.codec_context.colorspace = _SMPTE170M
@@ -192,7 +200,8 @@ class _Outlet:
         return not self._file.direct
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, local_path, require_outputs
-from edgedet.media.gstreamer import pipeline_files
 from edgedet.media.images import writable_format
-from edgedet.media.inputs import Input
+from edgedet.media.inputs import Input, input_files
 from edgedet.media.writer import FORMATS
 from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO, DETECTIONS, Kind
 
@@ -20,7 +19,16 @@ from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO, DETECTIONS, K
 def plan_outputs(
     output: PathLike | None, json_path: PathLike | None, inputs: Sequence[Input], model: PathLike
 ) -> dict[str, Path]:
-    """Return each input's annotated file, by its name. `output` is a video, image or folder."""
+    """Return each input's annotated file, by its name.
+
+    Args:
+        output: A video, an image or a folder. With None, the result is empty.
+        json_path: The file for JSON lines, which is only checked. "-" is stdout.
+        inputs, model: What the run reads, and so must not write over.
+
+    Raises:
+        EdgedetError: If an output cannot hold these inputs, or writing it would lose a file.
+    """
     targets = {} if output is None else _annotated_files(output, inputs)
     written: list[tuple[PathLike | None, Kind]] = [
         (file, ANNOTATED_VIDEO if file.suffix.lower() in FORMATS else ANNOTATED_IMAGE)
@@ -28,10 +36,7 @@ def plan_outputs(
     ]
     if json_path != "-":
         written.append((json_path, DETECTIONS))
-    read = [os.fspath(model)]
-    for item in inputs:
-        read += pipeline_files(item.address) if item.kind == "pipeline" else [item.address]
-    require_outputs(written, read)
+    require_outputs(written, [os.fspath(model), *input_files(inputs)])
     return targets
 
 

@@ -9,6 +9,8 @@ import av
 import numpy as np
 from support.toy import toy_scene
 
+from edgedet.media.frames import Picture
+
 MILLISECOND = Fraction(1, 1000)
 
 
@@ -20,6 +22,11 @@ def square(index):
 
 def scenes(count, height=96, width=128):
     return [toy_scene(height, width, [square(index)]) for index in range(count)]
+
+
+def picture_of(image, time, duration):
+    height, width = image.shape[:2]
+    return Picture(time=time, duration=duration, height=height, width=width, render=image.copy)
 
 
 def shows(image, index):

@@ -9,14 +9,13 @@ import av
 import numpy as np
 import onnx
 import pytest
-from media.clips import play, read_lines, scenes, write_clip
+from media.clips import picture_of, play, read_lines, scenes, write_clip
 from support.folders import contents
 from support.toy import toy_model, toy_scene
 
 from edgedet.cli.main import main
 from edgedet.formats.model_file import read_spec
 from edgedet.media import sources
-from edgedet.media.frames import Picture
 from edgedet.media.images import read_image, write_image
 from edgedet.media.infer import infer
 from edgedet.media.inputs import Input
@@ -126,7 +125,7 @@ def test_a_complete_run_on_a_folder_leaves_only_its_own_files(run, photos):
 def test_a_live_recording_is_never_replaced(run, photos, monkeypatch):
     def camera(*_, **__):
         for index, image in enumerate(scenes(2) * 50):
-            yield Picture(index / 25, 1 / 25, image.copy)
+            yield picture_of(image, index / 25, 1 / 25)
 
     monkeypatch.setattr(sources, "read_stream", camera)
     outputs = "-o b.mp4 --json b.jsonl"

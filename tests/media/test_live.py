@@ -3,9 +3,9 @@ import struct
 import threading
 import time
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import av
@@ -13,12 +13,12 @@ import cv2
 import numpy as np
 import pytest
 from media.camera import free_port
-from media.clips import scenes, shows, write_clip
+from media.clips import picture_of, scenes, shows, write_clip
 
 from edgedet.errors import EdgedetError
 from edgedet.media import live, sources, v4l2
-from edgedet.media.decoding import Decoder
-from edgedet.media.frames import Picture
+from edgedet.media.decoding import VideoDecoder
+from edgedet.media.frames import make_image
 from edgedet.media.sources import open_source
 
 
@@ -38,7 +38,7 @@ class Feed:
             try:
                 if isinstance(event, Exception):
                     raise event
-                yield Picture(event / 30, 1 / 30, partial(np.full, (2, 2, 3), event, np.uint8))
+                yield picture_of(np.full((2, 2, 3), event, np.uint8), event / 30, 1 / 30)
             finally:
                 self.events.task_done()
 
@@ -104,7 +104,7 @@ def test_retries_back_off_and_start_again_after_a_frame(monkeypatch):
 
     def connect():
         if next(outcomes):
-            yield Picture(0, 1, list)
+            yield picture_of(scenes(1)[0], 0, 1)
         raise EdgedetError("Lost.")
 
     feed = live.LiveFeed("camera", connect, threading.Condition())
@@ -122,7 +122,7 @@ def test_joining_between_keyframes_invents_no_frame(codec, monkeypatch):
     options = {"g": "10", "bf": "0", "x265-params": "log-level=none:bframes=0:scenecut=0"}
     with av.open(str(write_clip("a.mkv", scenes(20), codec=codec, options=options))) as camera:
         list(islice(camera.demux(), 3))
-        decoder = Decoder(camera, "camera", live=True)
+        decoder = VideoDecoder(camera, "camera", live=True)
         pictures = list(filter(None, live._keep_up(live._packets(camera, decoder, 60), decoder)))
     assert len(pictures) >= 8
     assert all(shows(picture.render(), 10 + index) for index, picture in enumerate(pictures))
@@ -133,7 +133,8 @@ def server(tmp_path):
     """Serves the test's folder, with no seeking, and cameras.
 
     /camera sends Motion JPEG, at the interval in its query. /late does so once the file `up`
-    exists. /stalling sends MPEG-TS whose video stops while its sound goes on.
+    exists. /stalling sends MPEG-TS whose video stops while its sound goes on. /garbled sends
+    Motion JPEG that turns to zeros.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -145,6 +146,8 @@ def server(tmp_path):
             with suppress(OSError, av.FFmpegError):
                 if path == "/stalling":
                     self.send_stalling()
+                elif path == "/garbled":
+                    self.send_jpegs(0.01, good=30)
                 elif path in ("/camera", "/late"):
                     self.send_jpegs(float(query or 0.01))
                 else:
@@ -153,12 +156,14 @@ def server(tmp_path):
                     self.end_headers()
                     self.wfile.write(data)
 
-        def send_jpegs(self, interval):
+        def send_jpegs(self, interval, good=None):
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
             jpeg = cv2.imencode(".jpg", scenes(1)[0])[1].tobytes()
             head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {len(jpeg)}\r\n\r\n"
-            while True:
+            for index in count():
+                if index == good:
+                    jpeg = bytes(len(jpeg))
                 self.wfile.write(head.encode() + jpeg + b"\r\n")
                 time.sleep(interval)
 
@@ -239,13 +244,33 @@ def test_any_failure_of_one_camera_leaves_the_others_running(feeds, caplog):
         feeds["test://a"].send(ValueError("test://admin:hunter2@a"))
         feeds["test://a"].send(1)
         next(feed for feed in source._feeds if feed.name == "test://c")._offer(
-            Picture(0, 1, unconvertible)
+            replace(picture_of(scenes(1)[0], 0, 1), render=unconvertible)
         )
         feeds["test://b"].send(1)
         assert {frame.source for frame in next(batches)} == {"test://a", "test://b"}
         for feed in feeds.values():
             feed.events.put(None)
     assert "Reconnecting" in caplog.text and "hunter2" not in caplog.text
+
+
+def test_a_cameras_state_is_told_in_order_with_its_frames(feeds):
+    feed, told = feeds["test://a"], []
+    feed.events.put(EdgedetError("Not yet."))
+    steps = {"down": [1], "frame": [EdgedetError("Gone.")]}
+    with sources.Source(sources.find_inputs("test://a"), keep_trying=True) as source:
+        for item in chain.from_iterable(source.read(1, make_image)):
+            told.append(getattr(item, "state", "frame"))
+            if len(told) == 4:
+                break
+            for event in steps.get(told[-1], []):
+                feed.events.put(event)
+    assert told == ["down", "up", "frame", "down"] and item.reason == "Gone."
+
+
+def test_video_that_can_no_longer_be_decoded_is_reopened(server, monkeypatch):
+    monkeypatch.setattr(live, "_UNDECODABLE_S", 0.2)
+    with open_source(f"{server}/garbled") as source:
+        assert any(source.reconnects for _ in frames_of(source))
 
 
 def test_cameras_that_differ_only_in_their_query_are_told_apart(server):

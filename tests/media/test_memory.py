@@ -10,13 +10,13 @@ from edgedet.media import frames, recorded
 from edgedet.media.images import write_image
 from edgedet.media.infer import infer
 from edgedet.media.sources import open_source
-from edgedet.pipeline import sinks
+from edgedet.pipeline import json_lines
 
 
 def test_memory_stays_flat(detector, monkeypatch):
     clip = write_clip("a.ts", scenes(48))
     clip.write_bytes(clip.read_bytes() * 25)
-    held, json_line = [], sinks.json_line
+    held, json_line = [], json_lines.json_line
 
     def measured(frame, found, **options):
         if frame.index % 200 == 0:
@@ -24,7 +24,7 @@ def test_memory_stays_flat(detector, monkeypatch):
             held.append(tracemalloc.get_traced_memory()[0])
         return json_line(frame, found, **options)
 
-    monkeypatch.setattr(sinks, "json_line", measured)
+    monkeypatch.setattr(json_lines, "json_line", measured)
     tracemalloc.start()
     try:
         assert infer(detector, clip, output="b.mp4", json_path="b.jsonl").frames == 1200

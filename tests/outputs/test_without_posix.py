@@ -82,7 +82,9 @@ assert main(["demo", "-o", "."]) == main(["demo", "-o", "."]) == 0
 from edgedet.media.frames import Picture
 from edgedet.media.images import read_image
 
-picture = Picture(None, 0.04, read_image("annotated.jpg").copy)
+image = read_image("annotated.jpg")
+height, width = image.shape[:2]
+picture = Picture(time=None, duration=0.04, height=height, width=width, render=image.copy)
 sources.read_stream = lambda *_, **__: (picture for _ in range(99))
 outputs = ["-o", "live.mp4", "--json", "live.jsonl", "--max-frames", "1"]
 assert main(["infer", str(demo.EXPORTED), "test://camera", *outputs]) == 0
