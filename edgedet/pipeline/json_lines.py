@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 
-import numpy as np
-
 from edgedet.detections import Detections
 from edgedet.files import PathLike
 from edgedet.media.frames import Frame
@@ -17,9 +15,6 @@ from edgedet.pipeline.protocols import FrameResult, Sink
 
 def json_line(frame: Frame, detections: Detections, *, live: bool = False) -> bytes:
     """Return a frame's line in UTF-8. `live` marks a run that cannot be made again."""
-    boxes = detections.boxes.astype(np.float64).round(3).tolist()
-    scores = detections.scores.astype(np.float64).round(6).tolist()
-    rows = zip(boxes, scores, detections.labels.tolist(), detections.names, strict=True)
     record = {
         "frame": frame.index,
         "time": round(frame.time, 6),
@@ -27,7 +22,7 @@ def json_line(frame: Frame, detections: Detections, *, live: bool = False) -> by
         "width": frame.width,
         "height": frame.height,
         **({"live": True} if live else {}),
-        "detections": [{"box": b, "score": s, "label": i, "name": n} for b, s, i, n in rows],
+        "detections": detections.to_json(),
     }
     # A file name that is not UTF-8 comes out as JSON escapes.
     return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
