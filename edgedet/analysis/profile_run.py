@@ -14,7 +14,7 @@ from statistics import fmean, median
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from edgedet.analysis.profiling.report import Latency, LayerTime, Profile
+from edgedet.analysis.profiling.report import Latency, Profile, ProfiledLayer
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.spec import MAX_SIDE, Size
@@ -116,7 +116,7 @@ def profile_model(path: PathLike, options: ProfileOptions | None = None) -> Prof
         gpu_memory_mb=None if gpu_free is None else max(_gpu_free() - gpu_free, 0) / 1e6,
         energy_mj_per_frame=conditions.power_w and conditions.power_w * frame_ms,
         stages_ms=stages_ms,
-        layers=tuple(LayerTime(*layer) for layer in layers),
+        layers=tuple(ProfiledLayer(*layer) for layer in layers),
         conditions=conditions,
     )
 

@@ -7,6 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from edgedet.data.leftovers import first_few
 from edgedet.errors import EdgedetError
 
 
@@ -56,17 +57,15 @@ def match_classes(
     """
     exact = {name: label for label, name in enumerate(classes)}
     if len(exact) < len(classes):
-        raise EdgedetError(
-            f"The classes {_first_names(classes)} hold a name twice. Rename one of them."
-        )
+        raise EdgedetError(f"The classes {_quoted(classes)} hold a name twice. Rename one of them.")
     labels = find_classes(declared, classes)
     matched = set(labels.values())
     data_only = [name for name in declared if name in used and name not in labels]
     model_only = [name for name, label in exact.items() if label not in matched]
     if data_only and model_only:
         raise EdgedetError(
-            f"{where} has the classes {_first_names(data_only)}, which the model lacks, and "
-            f"the model has {_first_names(model_only)}, which the data lacks.\n"
+            f"{where} has the classes {_quoted(data_only)}, which the model lacks, and "
+            f"the model has {_quoted(model_only)}, which the data lacks.\n"
             "Classes are matched by name: give them the same names on both sides."
         )
     return labels
@@ -76,6 +75,5 @@ def _loose(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
-def _first_names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return ", ".join(f"{name!r:.40}" for name in names[:6]) + more
+def _quoted(names: Sequence[str]) -> str:
+    return first_few([f"{name!r:.40}" for name in names], limit=6)

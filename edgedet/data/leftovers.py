@@ -6,7 +6,7 @@ import mimetypes
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from edgedet.data.folders import Tree, is_image, read_start
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _OTHER_IMAGES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".jxl")
 _VIDEOS = (".mkv", ".m4v", ".wmv", ".asf", ".flv", ".ts", ".mts", ".dav", ".h264", ".h265", ".mjpg")
+VOC_START = rb"<annotation[\s>]"
 _START_BYTES = 1 << 16
 _NAMED_FILES = 3  # More in one folder are counted.
 _NAMED_FOLDERS = 5
@@ -22,7 +23,7 @@ _CONVERT = "Convert it to COCO, VOC or YOLO."
 
 # Suffix, a pattern in the file's start, what such a file is, and what to do if we cannot read it.
 _ANNOTATIONS = (
-    (".xml", rb"<annotation[\s>]", "VOC annotations", ""),
+    (".xml", VOC_START, "VOC annotations", ""),
     (".xml", rb"<annotations[\s>]", "CVAT's own XML", 'Export it from CVAT as "COCO 1.0".'),
     (".json", rb'"shapes"\s*:\s*\[', "LabelMe's JSON", "Convert it to COCO, as labelme2coco does."),
     (
@@ -100,6 +101,12 @@ def leftover_notes(files: Iterable[str], reason: str) -> list[str]:
                 what += f", {reason}"
             kinds[what].append(path)
     return [f"Not used: {what}: {few_files(paths)}." for what, paths in kinds.items()]
+
+
+def first_few(items: Sequence[str], limit: int) -> str:
+    """List at most `limit` items and count the rest, as in "a, b and 3 more"."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
 
 
 def few_files(paths: list[str]) -> str:

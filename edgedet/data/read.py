@@ -18,7 +18,7 @@ from edgedet.data.dataset import Dataset, Split
 from edgedet.data.folders import UNNAMED, Tree, split_name
 from edgedet.data.holdout import HOLDOUT, hold_out, require_rule_1_images
 from edgedet.data.layout import Part, with_splits
-from edgedet.data.leftovers import describe, few_files, leftover_notes, unused_files
+from edgedet.data.leftovers import describe, few_files, first_few, leftover_notes, unused_files
 from edgedet.data.voc import find_voc
 from edgedet.data.yolo import find_yolo
 from edgedet.errors import EdgedetError
@@ -283,9 +283,8 @@ def _taken_for_training(tree: Tree, extra: list[Part], splits: dict[str, list[Pa
     """Say that parts which name no split are trained on, wherever that could be a surprise."""
     if len(splits) == 1 or len(extra) == len(splits["train"]):
         extra = [part for part in extra if tree.split_of(part.place) in ("val", "test")]
-    places = ", ".join(str(part.place) for part in extra[:5])
-    more = f" and {len(extra) - 5:,} more" if len(extra) > 5 else ""
-    return [f"Taken as training data, not as a split: {places}{more}."] if extra else []
+    places = first_few([str(part.place) for part in extra], limit=5)
+    return [f"Taken as training data, not as a split: {places}."] if extra else []
 
 
 def _check(found: Annotations, what: str) -> None:

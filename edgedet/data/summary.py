@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from edgedet.data.dataset import Dataset, Split
+from edgedet.data.leftovers import first_few
 
 MAX_ROWS = 100
-_NAMED_CLASSES = 10
 
 
 def summary_table(dataset: Dataset) -> Group:
@@ -41,9 +41,7 @@ def summary_table(dataset: Dataset) -> Group:
             lines.append(f"{name}: Crowd or difficult boxes, which are not trained on: {marked:,}.")
     for name, boxes in zip(splits, counts[:, 1::2].T, strict=True):
         if absent := [dataset.classes[label] for label in np.flatnonzero(boxes == 0)]:
-            shown, others = absent[:_NAMED_CLASSES], absent[_NAMED_CLASSES:]
-            more = f" and {len(others):,} more" if others else ""
-            lines.append(f"{name}: No boxes of {', '.join(shown)}{more}.")
+            lines.append(f"{name}: No boxes of {first_few(absent, limit=10)}.")
     return Group(table, *map(Text, lines))
 
 

@@ -22,6 +22,7 @@ from edgedet.data.folders import (
     split_name,
 )
 from edgedet.data.layout import Part
+from edgedet.data.leftovers import VOC_START
 from edgedet.errors import EdgedetError
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -35,7 +36,7 @@ def find_voc(tree: Tree, file: Path | None) -> list[Part]:
     lists_in = cache(partial(_lists, tree))
     for folder in tree.folders():
         files = tree.files(folder, ".xml")
-        if not any(re.search(rb"<annotation[\s>]", read_start(path, 4096)) for path in files):
+        if not any(re.search(VOC_START, read_start(path, 4096)) for path in files):
             continue
         homes = tree.up_to_root(folder)
         if folder == tree.root:  # Annotations/ itself was given, with ImageSets/ beside it.

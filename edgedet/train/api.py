@@ -32,7 +32,7 @@ from edgedet.terminal import console
 from edgedet.train.fit import describe_anchor_fit, most_boxes
 from edgedet.train.initial import load_initial_weights
 from edgedet.train.learner import Learner
-from edgedet.train.loop import Run
+from edgedet.train.loop import Trainer
 from edgedet.train.processes import Processes, join_processes
 from edgedet.train.qat import prepare_qat
 from edgedet.train.read_training import read_training
@@ -116,7 +116,7 @@ def train(
             dataset=str(Path(data).resolve()),
             holdout=holdout,
         )
-        run = Run(
+        run = Trainer(
             learner=Learner(model, config, schedule, processes),
             schedule=schedule,
             loop=config.loop,
@@ -180,7 +180,7 @@ def _workers(config: TrainConfig, processes: Processes, maker: BatchMaker) -> in
     return workers
 
 
-def _print_plan(dataset: Dataset, origin: str, run: Run, order: DataOrder) -> None:
+def _print_plan(dataset: Dataset, origin: str, run: Trainer, order: DataOrder) -> None:
     config, schedule = run.learner.model.config, run.schedule
     height, width = config.input.size
     console.print(summary_table(dataset))

@@ -42,8 +42,8 @@ class _Step:
 
 
 @dataclass(kw_only=True)
-class Run:
-    """The trainer: it takes steps, and writes the log, validations and checkpoints of a run."""
+class Trainer:
+    """Takes steps, and writes the log, validations and checkpoints of a run."""
 
     learner: Learner
     schedule: Schedule

@@ -11,7 +11,7 @@ from support.toy import toy_model, toy_scene
 
 from edgedet.analysis.profile import split_source
 from edgedet.analysis.profile_run import ProfileOptions, profile_model, summarise
-from edgedet.analysis.profiling.report import Latency, LayerTime, read_report, report_json
+from edgedet.analysis.profiling.report import Latency, ProfiledLayer, read_report, report_json
 from edgedet.analysis.profiling.sensors import Monitor
 from edgedet.cli.main import main
 
@@ -115,7 +115,7 @@ def test_mistakes_get_a_short_error_and_change_nothing(folder, words, message, c
 
 
 def test_a_mutated_report_gives_a_result_or_a_clear_error(folder, measured, capsys):
-    small = replace(measured, layers=(LayerTime("conv", "int8", 1.0),))
+    small = replace(measured, layers=(ProfiledLayer("conv", "int8", 1.0),))
     statuses = set()
     for report, _ in json_mutations(json.loads(report_json([small, small])), 80):
         (folder / "r.json").write_text(json.dumps(report))

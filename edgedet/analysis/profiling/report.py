@@ -27,7 +27,7 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class LayerTime:
+class ProfiledLayer:
     """The milliseconds that one layer takes for a batch."""
 
     name: str
@@ -66,7 +66,7 @@ class Profile:
     gpu_memory_mb: float | None = None
     energy_mj_per_frame: float | None = None
     stages_ms: dict[str, float]  # Medians for one batch, in order.
-    layers: tuple[LayerTime, ...] = ()
+    layers: tuple[ProfiledLayer, ...] = ()
     conditions: Conditions
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from edgedet.analysis.profiling.report import LayerTime, Profile, labels
+from edgedet.analysis.profiling.report import Profile, ProfiledLayer, labels
 from edgedet.runtime.model_info import printable
 
 STAGES = ("read", "upload", "letterbox", "network", "decode", "nms", "download")
@@ -65,7 +65,7 @@ def stage_order(profiles: Sequence[Profile]) -> list[str]:
     return sorted(found, key=lambda s: STAGES.index(s) if s in STAGES else STAGES.index("nms"))
 
 
-def slowest(profile: Profile, count: int) -> list[LayerTime]:
+def slowest(profile: Profile, count: int) -> list[ProfiledLayer]:
     return sorted(profile.layers, key=lambda layer: -layer.ms)[:count]
 
 
@@ -84,7 +84,7 @@ def _layer_table(name: str, profile: Profile, count: int) -> Table:
     sums: dict[str, float] = {}
     for layer in profile.layers:
         sums[layer.precision] = sums.get(layer.precision, 0) + layer.ms
-    for section in (shown, [LayerTime("All layers in", *each) for each in sums.items()]):
+    for section in (shown, [ProfiledLayer("All layers in", *each) for each in sums.items()]):
         for layer in section:
             cells = [layer.name[:160], layer.precision, figure(layer.ms), f"{layer.ms / total:.0%}"]
             table.add_row(*_texts(cells))
