@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.toy import GREEN, RED, toy_scene
 
 from edgedet import Detector
 from edgedet.media.images import read_image
+from edgedet.runtime.model_info import describe_model, format_description
 
 STORED = Path(__file__).parent / "stored"
 CHECKPOINT = ("retinanet-nano", STORED / "version1.pth")
@@ -50,3 +52,31 @@ def test_a_log():
 
     curve = read_log(STORED / "version1.log.json").curve("bbox_mAP")
     assert list(curve.x) == [8, 16] and 0 < curve.y[0] < curve.y[1]
+
+
+@pytest.mark.parametrize("name", ["version2-finished.onnx", "version2-finished-plugin.onnx"])
+def test_finished_boxes_in_a_centred_canvas(name):
+    detector = Detector(STORED / name)
+    boxes = [(20, 12, 60, 50), (150, 40, 200, 95)]
+    found = detector(toy_scene(101, 250, boxes, [RED, GREEN]))
+    order = found.labels.argsort()
+    assert np.array(found.names)[order].tolist() == ["red", "green"]
+    np.testing.assert_allclose(found.boxes[order], boxes, atol=1)
+    text = format_description(describe_model(STORED / name))
+    assert "Licence     Apache-2.0" in text and "Origin      The tests' toy detector" in text
+
+
+def test_a_format_2_onnx_file():
+    detector = Detector(STORED / "version2.onnx")
+    assert (detector.spec.threshold, detector.spec.holdout) == (0.25, 2)
+    assert_stored_boxes(detector, 2, 0.05)
+
+
+def test_a_format_2_checkpoint():
+    pytest.importorskip("torch")
+    from edgedet.models.checkpoint import load_model
+    from edgedet.models.weights_file import read_checkpoint
+
+    stored = read_checkpoint(STORED / "version2.pth")
+    assert (stored.best_threshold, stored.holdout, stored.dataset) == (0.25, 2, "/data/shapes")
+    assert_stored_boxes(load_model("retinanet-nano", STORED / "version2.pth"), 0.05, 1e-3)
