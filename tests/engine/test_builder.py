@@ -15,7 +15,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from support.heads import box_decode, dense_decode, head_spec
-from support.toy import toy_model
+from support.toy import graph_model, toy_model
 
 from edgedet.cuda.driver import gpu_available
 from edgedet.detector import Detector, parse_device
@@ -25,6 +25,7 @@ from edgedet.engine.builder import build_plan, choose_nms, load_builder
 from edgedet.errors import EdgedetError
 from edgedet.formats.model_file import read_spec
 from edgedet.formats.plan_file import MAX_NAME_BYTES, pack_spec, read_plan_spec
+from edgedet.spec import Decode, ModelSpec, Preprocess, Selection
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +45,24 @@ def test_the_plan_holds_its_spec_and_says_whether_it_was_checked(plan):
     assert plan.spec.nms == ("runtime" if library.is_rtx else "plugin")
     assert ("agrees with ONNX Runtime" if gpu_available() else "was not checked") in plan.notes[0]
     assert list(plan.path.parent.iterdir()) == [plan.path]
+
+
+def test_a_graph_that_ends_in_finished_boxes_builds(plan, tmp_path):
+    selection = Selection(use_nms=False)
+    decode = Decode(
+        num_classes=4, boxes="finished", scores="probabilities", rows=(48,), selection=selection
+    )
+    preprocess = Preprocess(size=(8, 8), canvas=(8, 8), padding="centred")
+    spec = ModelSpec(classes=tuple("abcd"), family="toy", preprocess=preprocess, decode=decode)
+    nodes = [
+        onnx.helper.make_node("Reshape", ["images", "shape"], ["rows"]),
+        onnx.helper.make_node("Sigmoid", ["rows"], ["probs"]),
+        onnx.helper.make_node("Relu", ["rows"], ["corners"]),
+    ]
+    shape = numpy_helper.from_array(np.int64([1, 48, 4]), "shape")
+    onnx.save(graph_model(spec, nodes, [shape]), tmp_path / "m.onnx")
+    built = read_plan_spec(build_plan(tmp_path / "m.onnx", tmp_path / "m.plan").path)
+    assert (built.decode, built.preprocess) == (decode, preprocess)
 
 
 def test_thousands_of_class_names_fit(plan, tmp_path):

@@ -1,9 +1,11 @@
 """The whole frame-to-boxes path, around a network that passes its input on as logits and deltas."""
 
 import gc
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -38,11 +40,11 @@ SPEC = ModelSpec(
 
 
 class Identity(GpuBackend):
-    def __init__(self, stream=None, capturable=True, loads=True):
-        super().__init__(SPEC, "Identity", stream)
+    def __init__(self, stream=None, capturable=True, loads=True, spec=SPEC):
+        super().__init__(spec, "Identity", stream)
         self.capturable = capturable
-        with self._opening() as live:
-            self.images = live.letterbox.images
+        with self._opening() as state:
+            self.images = state.letterbox.images
             if not loads:
                 raise EdgedetError("damaged")
 
@@ -80,6 +82,26 @@ def test_full_short_and_blank_batches(capturable):
         assert list(stages) == ["upload", "letterbox", "network", "decode", "nms", "download"]
         assert min(stages.values()) >= 0 and stages["nms"] > 0
         check(backend, [noise(5)])
+
+
+@pytest.mark.parametrize("use_nms", [True, False])
+@pytest.mark.parametrize("scores", ["logits", "probabilities"])
+def test_finished_boxes_with_centred_padding(scores, use_nms):
+    """The "network" gives its input as scores and corners, so the pixels are scaled to suit."""
+    selection = Selection(score_thr=0.75, min_size=None, use_nms=use_nms, max_per_img=20)
+    decode = Decode(
+        num_classes=4, boxes="finished", scores=scores, rows=(288,), selection=selection
+    )
+    std = 255 if scores == "probabilities" else 32
+    preprocess = replace(SPEC.preprocess, padding="centred", mean=(0,) * 3, std=(std,) * 3)
+    images = [noise(0), noise(1)]
+    with closing(Identity(spec=replace(SPEC, decode=decode, preprocess=preprocess))) as backend:
+        detections, outputs = backend.detect_with_outputs(images)
+    for slot, (image, found) in enumerate(zip(images, detections, strict=True)):
+        geometry = preprocess.geometry(*image.shape[:2])
+        expected = Postprocessor(decode)([output[slot] for output in outputs], geometry)
+        assert len(found) and any(geometry[4:])
+        assert_same_boxes((found.boxes, found.scores, found.labels), expected)
 
 
 def test_a_frame_is_one_upload_and_one_graph_launch(monkeypatch):
@@ -239,6 +261,9 @@ def test_memory_stays_flat_over_frames_and_back_ends():
         for _ in range(2):
             for image in images * 5:
                 backend.detect([image])
+            # Python's attribute cache keeps a varying number of the names that NumPy looks up.
+            sys._clear_type_cache()
+            gc.collect()
             readings.append((free_bytes(meter), tracemalloc.get_traced_memory()[0]))
         tracemalloc.stop()
     assert readings[0][0] - readings[1][0] <= slack and readings[1][1] - readings[0][1] < 2000

@@ -22,6 +22,7 @@ from support.heads import (
 from edgedet.cuda.driver import call
 from edgedet.engine import plugins, trt
 from edgedet.runtime.postprocess import Postprocessor
+from edgedet.spec import Decode, Selection
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +74,24 @@ def test_nms(gpu, decode, raised):
     counts, *rows = run_plugin(gpu, "EdgedetNMS", spec, [*heads, GEOMETRY], outputs, owner_spec)
     for slot, count in enumerate(counts):
         expected = Postprocessor(decode)([head[slot] for head in heads], GEOMETRY[slot])
+        assert count > 0
+        assert_same_boxes([part[slot, :count] for part in rows], expected)
+
+
+@pytest.mark.parametrize("use_nms", [True, False])
+def test_nms_takes_finished_boxes_and_centred_padding(gpu, use_nms):
+    selection = Selection(score_thr=0.5, use_nms=use_nms)
+    decode = Decode(
+        num_classes=5, boxes="finished", scores="probabilities", rows=(ROIS,), selection=selection
+    )
+    spec = head_spec(dense_decode())
+    spec = replace(spec, decode=decode, preprocess=replace(spec.preprocess, padding="centred"))
+    scores, _, corners = head_outputs(box_decode(), 150)
+    geometry = np.hstack([GEOMETRY, np.float32([[5, 0], [0, 46]])])
+    outputs = result_arrays(gpu, 2, 100)
+    counts, *rows = run_plugin(gpu, "EdgedetNMS", spec, [scores, corners, geometry], outputs)
+    for slot, count in enumerate(counts):
+        expected = Postprocessor(decode)([scores[slot], corners[slot]], geometry[slot])
         assert count > 0
         assert_same_boxes([part[slot, :count] for part in rows], expected)
 

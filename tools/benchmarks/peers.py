@@ -20,7 +20,7 @@ from edgedet import Detections
 from edgedet.boxes import grid_anchors
 from edgedet.engine.builder import load_builder
 from edgedet.formats.model_file import output_shapes, read_spec
-from edgedet.spec import ModelSpec, Quad
+from edgedet.spec import ModelSpec
 
 Network = Callable[[Tensor], Sequence[Tensor]]  # From normalised images to logits and deltas.
 
@@ -157,10 +157,12 @@ class StockDecoder:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self._decode = decode = spec.decode
         self._anchors = torch.from_numpy(grid_anchors(decode.levels)).to(device)
+        assert decode.coder  # The benchmark's models all have anchors.
         self._stds = torch.tensor(decode.coder.stds, device=device)
+        self._max_log_scale = decode.coder.max_log_scale
         self._sizes = [level.count * decode.num_classes for level in decode.levels]
 
-    def __call__(self, outputs: Sequence[Tensor], geometry: Quad) -> Detections:
+    def __call__(self, outputs: Sequence[Tensor], geometry: Sequence[float]) -> Detections:
         rules, classes = self._decode.selection, self._decode.num_classes
         logits, indices, start = [], [], 0
         for level in outputs[0].reshape(-1).split(self._sizes):
@@ -176,7 +178,7 @@ class StockDecoder:
         anchors, deltas = self._anchors[rows], outputs[1][0, rows].float() * self._stds
         size = anchors[:, 2:] - anchors[:, :2]
         centre = anchors[:, :2] + size * (deltas[:, :2] + 0.5)
-        half = size * deltas[:, 2:].clamp(max=self._decode.coder.max_log_scale).exp() / 2
+        half = size * deltas[:, 2:].clamp(max=self._max_log_scale).exp() / 2
         boxes = torch.cat([centre - half, centre + half], 1)
         height, width, scale_y, scale_x = geometry
         boxes[:, 0::2].clamp_(0, width).div_(scale_x)
