@@ -26,7 +26,10 @@ PRESET = "retinanet-nano"
 CHECKPOINT = Path(__file__).parent / "assets" / "demo.pth"
 EXPORTED = CHECKPOINT.with_suffix(".onnx")  # Its FP16 export, for a device with no PyTorch.
 
-_SEED, _SHAPES, _FPS, _SECONDS = 1007, 6, 30, 4
+_SEED = 1007  # Of the video's scene. Training uses the seeds from 0 to 359.
+_SHAPES = 6
+_FPS = 30
+_SECONDS = 4
 _SCORE_THR = 0.4
 # A narrow neck and head, so that the weights take under 3 MB in FP16.
 _RECIPE = {
@@ -49,6 +52,9 @@ def run_demo(folder: PathLike = "runs/demo", *, train: bool = False) -> DemoResu
 
     The model is profiled in a new process, so that the memory and the cold start are the
     detector's own.
+
+    Args:
+        folder: For the models, the generated video and the results.
     """
     folder = Path(folder)
     source, video = folder / "scenes.mp4", folder / "annotated.mp4"
@@ -87,7 +93,8 @@ def run_demo(folder: PathLike = "runs/demo", *, train: bool = False) -> DemoResu
 def _deploy(checkpoint: Path, folder: Path) -> Path:
     """Export and build as far as this machine can, and return the fastest file that it can run."""
     model, gpu = EXPORTED, gpu_available()
-    if can_export := all(map(find_spec, ("torch", "timm", "onnxsim"))):
+    can_export = all(find_spec(package) for package in ("torch", "timm", "onnxsim"))
+    if can_export:
         model = _export(checkpoint, folder / "demo.onnx", gpu)
     else:
         console.print("Exporting needs the [train] extra, so the shipped ONNX file is used.")
@@ -100,7 +107,9 @@ def _deploy(checkpoint: Path, folder: Path) -> Path:
         console.print(
             "No plan is built, as there is no TensorRT. `edgedet doctor` says how to get it."
         )
-    return _export(checkpoint, folder / "demo.torchscript", gpu) if gpu and can_export else model
+    if gpu and can_export:  # With no plan, only TorchScript can use the GPU.
+        return _export(checkpoint, folder / "demo.torchscript", gpu)
+    return model
 
 
 def _export(checkpoint: Path, output: Path, gpu: bool) -> Path:
@@ -119,8 +128,10 @@ def train_checkpoint(output: Path) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         data = write_dataset(Path(scratch, "data"), train=320, val=40)
         best = read_checkpoint(train(PRESET, data, Path(scratch, "run"), options=_RECIPE).best)
-    halves = {x.data_ptr(): x.half() for x in best.weights.values() if x.is_floating_point()}
-    weights = {k: halves[x.data_ptr()] for k, x in best.weights.items() if x.is_floating_point()}
+    # Layers that share a tensor must go on sharing it, or the file would hold each copy.
+    floats = {name: tensor for name, tensor in best.weights.items() if tensor.is_floating_point()}
+    half_by_address = {tensor.data_ptr(): tensor.half() for tensor in floats.values()}
+    weights = {name: half_by_address[tensor.data_ptr()] for name, tensor in floats.items()}
     with atomic_write(output, output_kinds.DEMO_CHECKPOINT) as temporary:
         write_checkpoint(temporary, replace(best, weights=weights))
     return output

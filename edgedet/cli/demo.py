@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="DIR",
         default="runs/demo",
-        help="for its files (default runs/demo)",
+        help="the folder for the models, video and boxes (default runs/demo)",
     )
     add("--train", action="store_true", help="train the detector first, in a few minutes")
 

@@ -13,7 +13,12 @@ from edgedet.output_kinds import COCO_RESULTS, METRICS, PLOT, Kind
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a checkpoint, plan, ONNX file or TorchScript file", "MODEL")
     add = parser.add_argument
-    add("--data", metavar="PATH", required=True, help="a COCO, VOC or YOLO dataset's folder")
+    add(
+        "--data",
+        metavar="PATH",
+        required=True,
+        help="a COCO, VOC or YOLO dataset's folder or its data file",
+    )
     add("--split", default="val", choices=("train", "val", "test", "all"), help="default: val")
     add("--json", metavar="FILE", help="write the metrics")
     add("--plot", metavar="FILE", help="draw precision against recall, as PNG, PDF or SVG")

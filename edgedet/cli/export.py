@@ -33,8 +33,13 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
         )
     add = parser.add_argument
     add_size(parser)
-    add("--batch", metavar="N", type=int, help="images in one run (default 1)")
-    add("--nms", choices=("runtime", "plugin", "onnx"), help="where decoding and NMS run")
+    add("--batch", metavar="N", type=int, help="images that the model takes at once (default 1)")
+    add(
+        "--nms",
+        choices=("runtime", "plugin", "onnx"),
+        help="where decoding and NMS run: in edgedet's runtime, in its TensorRT plugin, or as "
+        "standard ONNX operators",
+    )
     add("--classes", metavar="A,B", help="keep only these classes")
     add("--check-on", metavar="SRC", help="a dataset, a folder of images or a video to check on")
     add_cfg_options(parser)
@@ -42,7 +47,12 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     add("--calib", metavar="SRC", help="a dataset, a folder of images or a video to calibrate on")
     add("--table", metavar="FILE", help="a calibration table to use or, with --calib, to write")
     add("--calib-method", choices=("max", "percentile", "entropy", "mse"), help="default: mse")
-    add("--calib-images", metavar="N", type=int, help="the most to calibrate on (default 200)")
+    add(
+        "--calib-images",
+        metavar="N",
+        type=int,
+        help="the most images to calibrate on (default 200)",
+    )
     add(
         "--max-drop",
         metavar="AP",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import warnings
 
+from edgedet.cli.main import INTERRUPTED
 from edgedet.cli.options import add_device
 
 
@@ -45,4 +46,6 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.output is None and args.json is None:
         console.print("Nothing was saved. Add -o for pictures with boxes, or --json for the boxes.")
-    return 130 if summary.interrupted else 1 if summary.problems else 0
+    if summary.interrupted:
+        return INTERRUPTED
+    return 1 if summary.problems else 0

@@ -101,5 +101,6 @@ def _plot_curve(args: argparse.Namespace) -> None:
 
 
 def _free_name() -> Path:
+    """Return curve.png or, if that exists, curve-2.png and so on."""
     names = (Path("curve.png" if n == 1 else f"curve-{n}.png") for n in count(1))
     return next(name for name in names if not os.path.lexists(name))

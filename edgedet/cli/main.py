@@ -19,7 +19,7 @@ from edgedet.signals import on_first_signal
 
 # Each has a module of its name here, with `add_arguments(parser)` and `run(args) -> int | None`.
 COMMANDS = {
-    "demo": "Run the whole job on generated scenes",
+    "demo": "Try it: export, build and run a shipped detector on a generated video",
     "train": "Train a detector on a COCO, VOC or YOLO dataset",
     "eval": "Measure the COCO metrics of a checkpoint, an exported model or a plan",
     "fuse": "Fold batch normalisation into the convolutions",
@@ -32,6 +32,9 @@ COMMANDS = {
 }
 _TRAIN_EXTRA = {"torch", "torchvision", "timm", "mmengine", "onnxsim", "matplotlib"}
 _TRAIN_EXTRA |= {"faster_coco_eval", "filelock", "yaml"}
+# Exit statuses as a shell gives them: 128 plus the number of SIGINT or SIGPIPE.
+INTERRUPTED, _PIPE_CLOSED = 130, 141
+_KEY_AND_VALUE = re.compile(r"\w[\w.]*=")
 _OUT_OF_MEMORY = re.compile("CUDA out of memory|can't allocate memory")  # PyTorch's words.
 
 
@@ -46,10 +49,20 @@ def discreet_parser(words: Sequence[str]) -> type[argparse.ArgumentParser]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
     # PyTorch's threads spin for milliseconds by default. If another program then needs a core,
     # they spend their turns waiting for each other, and training slows down tenfold or more.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     words = list(sys.argv[1:] if argv is None else argv)
+    args = parse_command(words)
+    return run_guarded(lambda: args.run(args), words)
+
+
+def parse_command(words: list[str]) -> argparse.Namespace:
+    """Return a command line's arguments, with the command's function as `run`.
+
+    For help, the version or a mistake, it prints and exits, as argparse does.
+    """
     parser_class = discreet_parser(words)
     if not words or words[0] not in COMMANDS:
         overview = parser_class(prog="edgedet", description=sys.modules["edgedet"].__doc__)
@@ -61,8 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"edgedet.cli.{words[0]}")
     parser = parser_class(prog=f"edgedet {words[0]}", description=COMMANDS[words[0]])
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(_bind_cfg_options(words[1:]))
-    return run_guarded(lambda: command.run(args), words)
+    parser.set_defaults(run=command.run)
+    return parser.parse_intermixed_args(_bind_cfg_options(words[1:]))
 
 
 def run_guarded(action: Callable[[], int | None], words: Sequence[str] = ()) -> int:
@@ -91,10 +104,10 @@ def _exit_status(action: Callable[[], int | None], words: Sequence[str]) -> int:
     except KeyboardInterrupt:
         with suppress(OSError):  # After SIGHUP there may be no terminal.
             print("Interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit flush fails.
-        return 141
+        return _PIPE_CLOSED
     except (EdgedetError, OSError) as error:
         message = str(error)
     except ModuleNotFoundError as error:
@@ -113,9 +126,10 @@ def _bind_cfg_options(words: list[str]) -> list[str]:
     """Give `--cfg-options` only its KEY=VALUE words, so that file names may follow them."""
     bound: list[str] = []
     for word in words:
-        if bound and bound[-1] == "--cfg-options":
-            bound[-1] += f"={word}"
-        elif bound and bound[-1].startswith("--cfg-options=") and re.match(r"\w[\w.]*=", word):
+        previous = bound[-1] if bound else ""
+        if previous == "--cfg-options":
+            bound[-1] = f"--cfg-options={word}"
+        elif previous.startswith("--cfg-options=") and _KEY_AND_VALUE.match(word):
             bound.append(f"--cfg-options={word}")
         else:
             bound.append(word)

@@ -53,12 +53,18 @@ def _device(text: str) -> str:
     return text
 
 
+def parse_frame_size(text: str) -> tuple[int, int] | None:
+    """Return the height and width in "HxW", or None for any other text."""
+    match = re.fullmatch(r"(\d{1,9})[xX,](\d{1,9})", text)
+    return (int(match[1]), int(match[2])) if match else None
+
+
 def _size_or_source(text: str) -> tuple[int, int] | str:
-    return _size(text) if re.fullmatch(r"\d+[xX,]\d+", text) else text
+    return parse_frame_size(text) or text
 
 
 def _size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:[xX,](\d+))?", text)
-    if not match:
+    size = parse_frame_size(f"{text}x{text}" if text.isdecimal() else text)  # "640" is a square.
+    if size is None:
         raise argparse.ArgumentTypeError(f"write it as HEIGHTxWIDTH, such as 384x640, not {text!r}")
-    return int(match[1]), int(match[2] or match[1])
+    return size

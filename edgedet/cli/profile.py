@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
-import re
 
-from edgedet.cli.options import add_device
+from edgedet.cli.options import add_device, parse_frame_size
 from edgedet.errors import EdgedetError
 
 
@@ -24,8 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--plot", metavar="FILE", help="write a plot: .png, .jpg or .pdf")
     add("--budget", metavar="MS", type=float, help="exit with status 1 if a p99 is over this")
     add("--runs", metavar="N", type=int, help="timed calls (default: 3 s of them, at least 10)")
-    add("--layers", metavar="N", type=int, default=10, help="layers to print; 0 times none")
-    add("--frame-size", metavar="HxW", default="1080x1920", help="of generated frames")
+    add(
+        "--layers",
+        metavar="N",
+        type=int,
+        default=10,
+        help="how many of the slowest layers to list (default 10); 0 skips timing them",
+    )
+    add(
+        "--frame-size",
+        metavar="HxW",
+        default="1080x1920",
+        help="generated frames' size (1080x1920)",
+    )
     add("--score-thr", metavar="T", type=float, help="the lowest score (default: the model's own)")
     add_device(parser)
     add("--threads", metavar="N", type=int, help="CPU threads for the network (default: all)")
@@ -44,12 +54,13 @@ def run(args: argparse.Namespace) -> None:
         raise EdgedetError(f"--budget must be above 0 ms, not {args.budget}.")
     if args.layers < 0:
         raise EdgedetError(f"--layers must be 0 or more, not {args.layers}.")
-    if not (size := re.fullmatch(r"(\d{1,9})[xX](\d{1,9})", args.frame_size)):
+    frame_size = parse_frame_size(args.frame_size)
+    if frame_size is None:
         raise EdgedetError(f"--frame-size must be like 1080x1920, not {args.frame_size!r}.")
     paths, source = split_source(args.inputs)
     options = ProfileOptions(
         source=source,
-        frame_size=(int(size[1]), int(size[2])),
+        frame_size=frame_size,
         runs=args.runs,
         layers=args.layers > 0,
         score_thr=args.score_thr,

@@ -19,8 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "\n  ".join(["presets (start with retinanet-nano):", *PRESETS])
     add = parser.add_argument
     add("cfg", metavar="CFG", help="a preset from the list below, or an MMDetection config")
-    add("--data", metavar="PATH", required=True, help="a COCO, VOC or YOLO dataset's folder")
-    add("--work-dir", metavar="DIR", help="for checkpoints, log and pictures (default runs/DATA)")
+    add(
+        "--data",
+        metavar="PATH",
+        required=True,
+        help="a COCO, VOC or YOLO dataset's folder or its data file",
+    )
+    add(
+        "--work-dir",
+        metavar="DIR",
+        help="the folder for the results (default: runs/ and the dataset's name)",
+    )
     add("--resume", action="store_true", help="continue the run in the work folder")
     add("--init", metavar="CKPT", help="fine-tune this checkpoint, which may have other classes")
     add("--qat", action="store_true", help="fine-tune --init for INT8, and learn its scales")
@@ -35,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seed",
         metavar="N",
         type=int,
-        help="of new weights, data order and augmentation (default 0)",
+        help="the random seed for new weights, data order and augmentation (default 0)",
     )
     add_device(parser)
     add_cfg_options(parser)

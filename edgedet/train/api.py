@@ -64,10 +64,15 @@ def train(
     """Train a preset or an MMDetection config. Under torchrun, call it in every process.
 
     Args:
+        cfg: A preset's name, or a config file.
+        data: The folder of a COCO, VOC or YOLO dataset.
+        work_dir: For the checkpoints, the log and the pictures.
         resume: Continue the run in `work_dir`, or start it if it never began.
         init: A detector's checkpoint to fine-tune, which may have other classes.
         qat: Fine-tune `init` with INT8 rounding simulated, and learn its scales.
         seed: Of the new weights, the data order and the augmentation. 0 by default.
+        options: Changes to the config, as a mapping of dotted keys or as "key=value" words.
+        device: "auto", "cpu", "cuda" or "cuda:N".
     """
     folder, options = WorkDir(work_dir), parse_options(options)
     if not 0 <= (seed or 0) < 2**63:
@@ -144,14 +149,13 @@ def _share_batch(
 ) -> tuple[TrainConfig, DataOrder]:
     """Settle the whole batch's size. A resumed run keeps its own, on any number of processes."""
     loading = config.loading
-    size = identity.setdefault(
-        "batch", loading.batch_size * (processes.count if loading.per_process else 1)
-    )
+    asked = loading.batch_size * processes.count if loading.per_process else loading.batch_size
+    size = identity.setdefault("batch", asked)
     if size < processes.count:
         raise EdgedetError(
             f"{processes.count} processes cannot share a batch of {size}. Raise --batch-size."
         )
-    if config.base_batch_size:
+    if config.base_batch_size:  # The learning rate grows in proportion to the batch.
         optimizer = config.optim.optimizer
         optimizer = replace(optimizer, lr=optimizer.lr * size / config.base_batch_size)
         config = replace(config, optim=replace(config.optim, optimizer=optimizer))
@@ -162,7 +166,8 @@ def _trained_size(config: ModelConfig, split: Split) -> Size:
     """Return the input size, turned as a config's test pipeline turns it for most of the images."""
     height, width = config.input.size
     turns = config.input.keep_ratio and not config.input.fixed
-    mostly_tall = (split.sizes[:, 0] > split.sizes[:, 1]).mean() > 0.5
+    heights, widths = split.sizes.T
+    mostly_tall = (heights > widths).mean() > 0.5
     return (width, height) if turns and mostly_tall else (height, width)
 
 
