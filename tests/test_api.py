@@ -67,6 +67,11 @@ def test_build_plan_refuses_to_change_an_onnx_file(tmp_path):
         edgedet.build_plan(toy_model(tmp_path / "m.onnx"), tmp_path / "m.plan", precision="fp16")
 
 
+def test_build_says_that_the_plans_name_needs_its_option(capsys):
+    assert main(["build", "m.onnx", "m.plan"]) == 1
+    assert "-o m.plan" in capsys.readouterr().err
+
+
 @needs_torch
 @pytest.mark.parametrize("origin", ["preset", pytest.param("file", marks=pytest.mark.exhaustive)])
 def test_a_trained_checkpoint_needs_no_config(origin, scenes, tmp_path, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import argparse
 
 from edgedet.cli.export import add_export_options, export_options, report
 from edgedet.cli.options import add_model, config_and_model
+from edgedet.errors import EdgedetError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,4 +20,6 @@ def run(args: argparse.Namespace) -> None:
     from edgedet.api import build_plan
 
     config, model = config_and_model(args)
+    if config is not None and config.lower().endswith(".onnx"):
+        raise EdgedetError(f"An ONNX file is built alone. To name the plan, write -o {model}")
     report(build_plan(model, args.output, config=config, **export_options(args)))

@@ -51,7 +51,7 @@ def runnable(line):
     marks = [pytest.mark.exhaustive] if SLOW.search(line) else []
     if " build " in line:
         marks.append(pytest.mark.builder)
-    return pytest.param(line, marks=marks)
+    return pytest.param(line, marks=marks, id=line)
 
 
 @pytest.fixture(scope="module")
