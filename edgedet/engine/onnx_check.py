@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 
 from edgedet.formats.model_file import read_spec
+from edgedet.graph.half import with_float_outputs
 from edgedet.graph.nodes import with_nms
 from edgedet.runtime.onnx_runtime import OnnxBackend
 from edgedet.runtime.parity.check import Run, run_backend
@@ -40,7 +41,7 @@ def run_onnx(path: Path, spec: ModelSpec, images: Sequence[np.ndarray]) -> list[
             return run_backend(load(None, spec), images)
         bare = with_nms(onnx.load(path, format="protobuf"), "runtime")
         bare_spec = replace(spec, nms="runtime")
-        network = load(_with_float_outputs(bare), bare_spec)
+        network = load(with_float_outputs(bare), bare_spec)
         if spec.nms == "runtime":
             return run_backend(network, images)
         whole = None
@@ -48,25 +49,3 @@ def run_onnx(path: Path, spec: ModelSpec, images: Sequence[np.ndarray]) -> list[
             helper.set_model_props(bare, {ONNX_KEY: bare_spec.to_json()})
             whole = with_nms(bare, "onnx")
         return run_backend(load(whole, spec), images, network=network)
-
-
-def _with_float_outputs(model: ModelProto) -> ModelProto:
-    """Return a copy whose FP16 outputs are cast to FP32, as the NMS inside a file casts them.
-
-    On a CPU with no FP16 arithmetic, ONNX Runtime then skips their rounding in both files alike.
-    """
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    graph = copy.graph
-    for value in graph.output:
-        if value.type.tensor_type.elem_type != TensorProto.FLOAT16:
-            continue
-        inner = f"{value.name}.half"
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [inner if name == value.name else name for name in names]
-        graph.value_info.append(value)
-        graph.value_info[-1].name = inner
-        graph.node.append(helper.make_node("Cast", [inner], [value.name], to=TensorProto.FLOAT))
-        value.type.tensor_type.elem_type = TensorProto.FLOAT
-    return copy

@@ -1,36 +1,31 @@
-"""Runs an exported file beside the PyTorch model that it was made from."""
+"""The checks of an export, whatever it was made from. None of them needs PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from onnx import ModelProto
 
-from edgedet.engine.onnx_check import run_onnx
 from edgedet.errors import EdgedetError
-from edgedet.export.network import describe_export
 from edgedet.files import PathLike
-from edgedet.formats.model_file import model_kind, read_spec
-from edgedet.models.detector import Model
-from edgedet.runtime.parity.check import (
-    ParityError,
-    Reference,
-    Run,
-    check_parity,
-    choose_images,
-    run_backend,
-)
+from edgedet.formats.model_file import read_spec
+from edgedet.graph.edit import GraphEditor
+from edgedet.graph.half import HALF_MAX
+from edgedet.graph.regions import is_fp32
+from edgedet.quantize.placement import module_name
+from edgedet.quantize.probe import Probe, network_input
+from edgedet.runtime.parity.check import ParityError, Reference, Run, check_parity
 from edgedet.runtime.parity.images import REAL_IMAGES, RealImages, read_real_images
-from edgedet.runtime.torchscript import TorchScriptBackend
-from edgedet.spec import ModelSpec, Preprocess
+from edgedet.spec import ModelSpec, Precision
 
-# Half of FP16's largest value: other images may drive a layer further than the check's do.
-_FP16_SAFE = 32752.0
+# Runs a file, by a spec that may have a lower threshold than its own, on images.
+FileRunner = Callable[[Path, ModelSpec, Sequence[np.ndarray]], list[Run]]
+
+_FP16_SAFE = HALF_MAX / 2  # Other images may drive a layer further than the check's do.
 _ADVICE = {
     "fp32": "Please report this, with the config.",
     "fp16": "Export it in FP32.",
@@ -54,6 +49,7 @@ def find_real_images(check_on: PathLike | None, *others: PathLike | None) -> Rea
 
 
 def _read_source(source: PathLike) -> RealImages | None:
+    # Only here: an export with no real images works without PyAV.
     from edgedet.data.read import is_dataset, load_split
     from edgedet.media.video import spread
 
@@ -67,65 +63,60 @@ def _read_source(source: PathLike) -> RealImages | None:
     return RealImages([sample.read() for sample in chosen], str(source))
 
 
-def run_reference(
-    model: Model, classes: tuple[str, ...], preprocess: Preprocess, real: RealImages | None = None
-) -> Reference:
-    """Run the PyTorch model on the check's images, and keep its last head's outputs."""
-    images, runs = choose_images(preprocess, real), []
-    outputs: list[Tensor] = []
-    with (model.roi_head or model.head).register_forward_hook(
-        lambda *call: outputs.extend(call[2])
-    ):
-        for image in images:
-            outputs.clear()
-            detections = model.detect(image, classes, preprocess)
-            runs.append(Run([x[0].numpy() for x in outputs], detections))
-    spec = describe_export(model, classes, preprocess)
-    return Reference(name="PyTorch", spec=spec, images=images, runs=runs, real=real)
+def graph_peaks(
+    model: ModelProto, spec: ModelSpec, images: Sequence[np.ndarray]
+) -> dict[str, float]:
+    """Return the largest magnitude in each layer's weights, input and output. NaN counts as inf.
+
+    Args:
+        model: An FP32 graph whose NMS mode is "runtime". Its layers marked FP32 are left out.
+    """
+    op = GraphEditor(model, "peaks/")
+    seen: list[tuple[str, float]] = []
+    watched: dict[str, str] = {}  # A tensor that holds a peak -> the module that it belongs to.
+    for node in model.graph.node:
+        op.keep(node)
+        if is_fp32(node) or not op.index.has_weights(node):
+            continue
+        module = module_name(node)
+        for name in filter(None, (*node.input, node.output[0])):
+            if name in op.index.constants:
+                seen.append((module, float(np.abs(op.index.array(name)).max())))
+            else:
+                watched[op("ReduceMax", op("Abs", name), keepdims=0)] = module
+    if watched:
+        probe = Probe(op.finish(outputs=watched), spec, watched)
+        for start in range(0, len(images), spec.batch):
+            batch = [images[(start + slot) % len(images)] for slot in range(spec.batch)]
+            feeds = [network_input(image, spec) for image in batch]
+            found = probe({key: np.concatenate([feed[key] for feed in feeds]) for key in feeds[0]})
+            seen += [(module, float(found[name])) for name, module in watched.items()]
+    peaks: dict[str, float] = {}
+    for module, peak in seen:
+        peaks[module] = max(peaks.get(module, 0.0), np.inf if np.isnan(peak) else peak)
+    return peaks
 
 
-def require_half_range(
-    model: Model, classes: tuple[str, ...], preprocess: Preprocess, real: RealImages | None = None
-) -> None:
-    """Refuse a model if a weight, or a layer's input or output, is too large for FP16."""
-    names = {module: name for name, module in model.named_modules()}
-    peaks: list[tuple[float, str]] = []
-
-    def watch(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        tensors = (*inputs, output, *layer.parameters())
-        peaks.append(
-            (max(float(x.abs().nan_to_num(torch.inf).max()) for x in tensors), names[layer])
-        )
-
-    hooks = [m.register_forward_hook(watch) for m in names if isinstance(m, (nn.Conv2d, nn.Linear))]
-    for image in choose_images(preprocess, real):
-        model.detect(image, classes, preprocess)
-    for hook in hooks:
-        hook.remove()
-    peak, name = max(peaks)
+def require_half_range(peaks: Mapping[str, float]) -> None:
+    """Refuse a model if any of its layers' largest magnitudes is too large for FP16."""
+    name, peak = max(peaks.items(), key=lambda item: item[1], default=("", 0.0))
     if peak > _FP16_SAFE:
         raise EdgedetError(
             f"{name} reaches {peak:.3g}, too near or over FP16's "
-            "limit of 65504.\nExport this model in FP32."
+            f"limit of {HALF_MAX:.0f}.\nExport this model in FP32."
         )
 
 
-def check_file(path: Path, spec: ModelSpec, reference: Reference) -> str:
-    """Return what was checked, or raise an error that says how the file differs from PyTorch.
+def check_file(path: Path, precision: Precision, reference: Reference, run: FileRunner) -> str:
+    """Run a file by the spec that it holds, as users will, and return what was checked.
 
-    Args:
-        spec: What the file is meant to be. It runs by the spec that it holds, as it will for users.
+    Raises:
+        EdgedetError: If the file differs from the reference. The message says how.
     """
-    run = run_onnx if model_kind(path) == "onnx" else _run_torchscript
     try:
         return f"It {check_parity(reference, read_spec(path), partial(run, path))}"
     except ParityError as problem:
         raise EdgedetError(
-            f"The exported model disagrees with PyTorch: {problem}.\n"
-            f"Nothing was written. {_ADVICE[spec.precision]}"
+            f"The exported model disagrees with {reference.name}: {problem}.\n"
+            f"Nothing was written. {_ADVICE[precision]}"
         ) from None
-
-
-def _run_torchscript(path: Path, spec: ModelSpec, images: Sequence[np.ndarray]) -> list[Run]:
-    with closing(TorchScriptBackend(path, spec)) as backend:
-        return run_backend(backend, images)

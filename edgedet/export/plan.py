@@ -13,6 +13,7 @@ from edgedet.engine.plan_names import default_plan_path
 from edgedet.export.api import export_model
 from edgedet.files import PathLike, model_label, require_output
 from edgedet.formats.result import ModelResult
+from edgedet.quantize.options import Int8Options
 from edgedet.spec import NmsMode
 
 
@@ -24,12 +25,18 @@ def build_from_checkpoint(
     nms: NmsMode | None = None,
     **options: Any,
 ) -> ModelResult:
-    """Build a plan, by default in engines/. `options` are those of `export_model`."""
+    """Export a checkpoint to a temporary ONNX file, and build a TensorRT plan from that.
+
+    Args:
+        cfg: A preset or a config file. Or, with no `ckpt`, a checkpoint that edgedet trained.
+        output: The plan's path. By default it goes in engines/.
+        nms: Where decoding and NMS run. By default, `build_plan` chooses.
+        options: Those of `export_model`.
+    """
     load_builder()  # A missing TensorRT is reported before the export, and not after it.
     name = f"{model_label(ckpt or cfg)}-{options.get('precision', 'fp32')}"
-    table = getattr(options.get("int8"), "table", None)
-    calib = getattr(options.get("int8"), "calib", None)
-    inputs = [cfg, ckpt, table, calib, options.get("check_on")]
+    int8 = options.get("int8") or Int8Options()
+    inputs = [cfg, ckpt, int8.table, int8.calib, options.get("check_on")]
     target = require_output(
         output or default_plan_path(name, ckpt or cfg), inputs, output_kinds.PLAN
     )

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from edgedet.errors import EdgedetError
+from edgedet.export.from_graph import IR_VERSION, OPSET
 from edgedet.export.network import Network, tracing
 from edgedet.formats.model_file import input_shapes, output_shapes
 from edgedet.graph.nodes import DOMAIN, PROPOSALS, ROI_ALIGN, with_spec
+from edgedet.graph.regions import mark_fp32
+from edgedet.models.fp32 import FP32_SCOPE
 from edgedet.spec import ModelSpec
 
-OPSET = 19  # The first with FP16 scales in Q/DQ.
-_IR_VERSION = 9
 
-
-class _Node(torch.autograd.Function):
+class _EdgedetNode(torch.autograd.Function):
     """One of edgedet's own nodes. Tracing needs only its outputs' shapes, so they hold zeros."""
 
     @staticmethod
@@ -40,7 +40,9 @@ class _Node(torch.autograd.Function):
         return made
 
 
-class _Graph(nn.Module):
+class _WholeModel(nn.Module):
+    """The network, and then any second stage, joined to it by edgedet's own nodes."""
+
     def __init__(self, network: Network, spec: ModelSpec) -> None:
         super().__init__()
         self.network, self.spec = network, spec
@@ -50,26 +52,25 @@ class _Graph(nn.Module):
         if second is None or model.roi_head is None:
             return outputs
         logits, deltas, *maps = outputs
-        batch, rows, side = (
-            self.spec.batch,
-            second.proposals.selection.max_per_img,
-            second.pooling.output_size,
-        )
+        batch, rows, side = self.spec.batch, self.spec.rows, second.pooling.output_size
         proposed = [((batch,), torch.int32), ((batch, rows, 4), torch.float32)]
         pooled = [((batch * rows, model.channels, side, side), torch.float32)]
-        count, rois = _Node.apply(PROPOSALS, proposed, logits, deltas, geometry)
+        count, rois = _EdgedetNode.apply(PROPOSALS, proposed, logits, deltas, geometry)
         return model.roi_head(
-            lambda at: _Node.apply(ROI_ALIGN, pooled, at, *maps)[0], count, rois, geometry
+            lambda at: _EdgedetNode.apply(ROI_ALIGN, pooled, at, *maps)[0], count, rois, geometry
         )
 
 
 def trace_onnx(network: Network, spec: ModelSpec) -> onnx.ModelProto:
-    """Return the FP32 graph of a spec whose NMS mode is "runtime"."""
+    """Return the FP32 graph of a spec whose NMS mode is "runtime".
+
+    What the model computes under `keep_fp32` is marked to stay in FP32.
+    """
     inputs, traced = input_shapes(spec), io.BytesIO()
     with tracing():
         try:
             torch.onnx.export(
-                _Graph(network, spec).eval(),
+                _WholeModel(network, spec).eval(),
                 tuple(torch.ones(shape) for shape in inputs.values()),
                 traced,  # type: ignore[arg-type]
                 input_names=list(inputs),
@@ -87,7 +88,8 @@ def trace_onnx(network: Network, spec: ModelSpec) -> onnx.ModelProto:
     import onnxsim  # Only here: TorchScript export works without it.
 
     model, _ = onnxsim.simplify(onnx.load_from_string(traced.getvalue()))
-    model.ir_version = _IR_VERSION
+    model.ir_version = IR_VERSION
     for initializer in model.graph.initializer:
         initializer.doc_string = ""
+    mark_fp32(node for node in model.graph.node if f"/{FP32_SCOPE}" in node.name)
     return with_spec(model, spec)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from edgedet.export.network import Network, tracing
+from edgedet.runtime.parity.check import Run, run_backend
+from edgedet.runtime.torchscript import TorchScriptBackend
 from edgedet.spec import TORCHSCRIPT_FILE, ModelSpec
 
 
@@ -63,3 +67,9 @@ def write_torchscript(network: Network, spec: ModelSpec, path: Path) -> None:
             file,
             {TORCHSCRIPT_FILE: spec.to_json()},
         )
+
+
+def run_torchscript(path: Path, spec: ModelSpec, images: Sequence[np.ndarray]) -> list[Run]:
+    """Run a file on (H, W, 3) uint8 images, for the parity check."""
+    with closing(TorchScriptBackend(path, spec)) as backend:
+        return run_backend(backend, images)

@@ -7,232 +7,232 @@ a residual Add or as an output, becomes an integer matrix product.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from edgedet.graph.edit import GraphIndex, attributes, rebuilt, rewired
+from edgedet.graph.edit import GraphEditor, attributes
+from edgedet.graph.half import to_float32
+from edgedet.graph.writer import GraphWriter
 from edgedet.onnx_setup import load_onnxruntime
 
 _MICROSOFT = "com.microsoft"
 _KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape")
+_SIGNED_ZERO = 128  # The zero point at which uint8 holds int8's values.
+_LARGEST_BIAS = 2**30  # Leaves half of int32's range for the sum of the products.
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
 def for_cpu(model: ModelProto) -> ModelProto:
-    """Return the graph in uint8, int8 and FP32."""
-    return _Converter(to_float32(model)).convert()
-
-
-def to_float32(model: ModelProto) -> ModelProto:
-    """Return the graph with FP32 wherever it has FP16, its outputs included."""
-    index = GraphIndex(model)
-    halves = [
-        name for name, tensor in index.constants.items() if tensor.data_type == TensorProto.FLOAT16
-    ]
-    widened = [
-        numpy_helper.from_array(index.array(name).astype(np.float32), name) for name in halves
-    ]
-    nodes, same = [], dict[str, str]()
-    for node in model.graph.node:
-        inputs = [same.get(name, name) for name in node.input]
-        to = attributes(node)["to"] if node.op_type == "Cast" else None
-        source = index.values.get(node.input[0]) if node.input else None
-        from_float = source is not None and source.elem_type in (
-            TensorProto.FLOAT,
-            TensorProto.FLOAT16,
-        )
-        if (
-            to in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            and from_float
-            and node.output[0] not in index.outputs
-        ):
-            same[node.output[0]] = inputs[0]
-        elif to == TensorProto.FLOAT16:
-            nodes.append(
-                helper.make_node("Cast", inputs, node.output, node.name, to=TensorProto.FLOAT)
-            )
-        else:
-            nodes.append(rewired(node, inputs))
-    result = rebuilt(model, nodes, widened)
-    for value in (*result.graph.value_info, *result.graph.output):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
-    return result
+    """Return a copy of a Q/DQ graph in uint8, int8 and FP32."""
+    return _IntegerConverter(to_float32(model)).convert()
 
 
 @dataclass(frozen=True)
-class _Bytes:
-    """A uint8 tensor that stands for (value - zero) * scale."""
+class _Encoding:
+    """How a uint8 tensor stands for numbers: as (value - zero) * scale."""
 
-    name: str
     scale: np.ndarray
-    zero: np.uint8  # 128, or 0 for a tensor that is never negative.
+    zero: int  # `_SIGNED_ZERO`, or 0 for a tensor that is never negative.
 
 
-class _Converter:
+@dataclass(frozen=True, kw_only=True)
+class _IntegerLayer:
+    """A Conv or Gemm whose input and weights both come from DQ nodes."""
+
+    node: NodeProto
+    input: str  # The uint8 tensor.
+    encoding: _Encoding  # Of the input.
+    weight: np.ndarray  # int8, with the output channels first.
+    weight_scale: np.ndarray  # One for each output channel.
+    bias: np.ndarray  # float32.
+
+    @property
+    def integer_bias(self) -> np.ndarray:
+        """The bias in the units of the integer products."""
+        return np.rint(self.bias.astype(np.float64) / self.encoding.scale / self.weight_scale)
+
+
+class _IntegerConverter:
     def __init__(self, model: ModelProto) -> None:
-        self._model, self._index = model, GraphIndex(model)
-        self._nodes: list[NodeProto] = []
-        self._constants: list[TensorProto] = []
-        self._bytes: dict[str, _Bytes] = {}  # By the name of a Q's output.
+        self._op = GraphEditor(model, "cpu/")
+        self._index = self._op.index
+        # The output of a Q -> the uint8 tensor that takes its place.
+        self._unsigned: dict[str, tuple[str, _Encoding]] = {}
 
     def convert(self) -> ModelProto:
-        index = self._index
-        for node in self._model.graph.node:
+        for node in self._op.model.graph.node:
             if node.op_type == "QuantizeLinear":
-                if node.output[0] not in self._bytes:  # Or a convolution has made it already.
-                    result = self._plan_bytes(node)
-                    self._finish(
-                        node,
-                        result,
-                        self._op("QuantizeLinear", node.input[0], result.scale, result.zero),
-                    )
+                self._quantise(node)
             elif node.op_type == "DequantizeLinear":
                 self._dequantise(node)
-            elif node.op_type in ("Conv", "Gemm") and all(
-                index.made_by(n, "DequantizeLinear") for n in node.input[:2]
-            ):
-                self._layer(node)
+            elif layer := self._as_integer_layer(node):
+                self._write_layer(layer)
             else:
-                self._nodes.append(node)
-        result = rebuilt(self._model, self._nodes, self._constants)
+                self._op.keep(node)
+        result = self._op.finish()
         result.opset_import.append(helper.make_opsetid(_MICROSOFT, 1))
         return result
 
-    def _op(
-        self, kind: str, *inputs: Any, output: str = "", label: str = "", **settings: Any
-    ) -> str:
-        names = []
-        for value in inputs:
-            if not isinstance(value, str):
-                self._constants.append(
-                    numpy_helper.from_array(
-                        np.asarray(value), f"cpu/constant{len(self._constants)}"
-                    )
-                )
-            names.append(value if isinstance(value, str) else self._constants[-1].name)
-        own = f"cpu/{kind}{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, names, [output or own], label or own, **settings))
-        return output or own
-
-    def _plan_bytes(self, quantise: NodeProto) -> _Bytes:
-        tensor = quantise.input[0]
-        while node := self._index.made_by(tensor, *_KEEPS_SIGN):
-            tensor = node.input[0]
-        zero = 0 if self._index.made_by(tensor, "Relu") else 128
-        return _Bytes("", self._index.array(quantise.input[1]), np.uint8(zero))
-
-    def _finish(self, quantise: NodeProto, result: _Bytes, tensor: str) -> None:
-        if result.zero == 0:  # uint8 alone would go on to 255.
-            tensor = self._op("Clip", tensor, np.uint8(0), np.uint8(127))
-        self._bytes[quantise.output[0]] = replace(result, name=tensor)
+    def _quantise(self, node: NodeProto) -> None:
+        if node.output[0] in self._unsigned:  # A QLinearConv has made it already.
+            return
+        encoding = self._choose_encoding(node)
+        tensor = self._op("QuantizeLinear", node.input[0], *self._parameters(encoding))
+        self._replace_quantised(node, tensor, encoding)
 
     def _dequantise(self, node: NodeProto) -> None:
         """Keep it for any reader that stays in float. If there is none, it is dropped later."""
-        if x := self._bytes.get(node.input[0]):
-            self._op("DequantizeLinear", x.name, x.scale, x.zero, output=node.output[0])
+        if node.input[0] in self._unsigned:
+            tensor, encoding = self._unsigned[node.input[0]]
+            self._op("DequantizeLinear", tensor, *self._parameters(encoding), name=node.output[0])
         else:
-            self._nodes.append(node)
+            self._op.keep(node)
 
-    def _layer(self, node: NodeProto) -> None:
-        index, settings = self._index, attributes(node)
-        x = self._bytes[index.makers[node.input[0]].input[0]]
-        weight, scale = map(index.array, index.makers[node.input[1]].input[:2])
-        bias = index.array(node.input[2]) if len(node.input) > 2 else np.zeros_like(scale)
-        whole_bias = np.rint(bias.astype(np.float64) / x.scale / scale)
+    def _choose_encoding(self, quantise: NodeProto) -> _Encoding:
+        tensor = quantise.input[0]
+        while node := self._index.made_by(tensor, *_KEEPS_SIGN):
+            tensor = node.input[0]
+        zero = 0 if self._index.made_by(tensor, "Relu") else _SIGNED_ZERO
+        return _Encoding(scale=self._index.array(quantise.input[1]), zero=zero)
+
+    def _replace_quantised(self, quantise: NodeProto, tensor: str, encoding: _Encoding) -> None:
+        if encoding.zero == 0:  # int8 stops at 127, where uint8 would go on to 255.
+            tensor = self._op("Clip", tensor, self._byte(0), self._byte(127))
+        self._unsigned[quantise.output[0]] = tensor, encoding
+
+    def _parameters(self, encoding: _Encoding) -> tuple[str, str]:
+        return self._op.constant(encoding.scale), self._byte(encoding.zero)
+
+    def _byte(self, value: int) -> str:
+        return self._op.constant(np.uint8(value))
+
+    def _as_integer_layer(self, node: NodeProto) -> _IntegerLayer | None:
+        if node.op_type not in ("Conv", "Gemm"):
+            return None
+        index = self._index
+        data, weights = (index.made_by(name, "DequantizeLinear") for name in node.input[:2])
+        if data is None or weights is None:
+            return None
+        tensor, encoding = self._unsigned[data.input[0]]
+        scale = index.array(weights.input[1])
+        return _IntegerLayer(
+            node=node,
+            input=tensor,
+            encoding=encoding,
+            weight=index.array(weights.input[0]),
+            weight_scale=scale,
+            bias=index.array(node.input[2]) if any(node.input[2:]) else np.zeros_like(scale),
+        )
+
+    def _write_layer(self, layer: _IntegerLayer) -> None:
+        node, settings = layer.node, attributes(layer.node)
         pools, quantise = self._path_to_quantise(node.output[0])
-        if quantise and node.op_type == "Conv" and np.abs(whole_bias).max() < 2**30:
-            y, (weight, zero) = self._plan_bytes(quantise), _safe_weight(weight, x)
-            arguments = (
-                x.name,
-                x.scale,
-                x.zero,
-                weight,
-                scale,
-                zero,
-                y.scale,
-                y.zero,
-                whole_bias.astype(np.int32),
-            )
-            tensor = self._op("QLinearConv", *arguments, label=node.name, **settings)
-            for pool in pools:
-                tensor = self._op("MaxPool", tensor, **attributes(pool))
-            self._finish(quantise, y, tensor)
+        bias_fits = np.abs(layer.integer_bias).max() < _LARGEST_BIAS
+        if quantise and node.op_type == "Conv" and bias_fits:
+            self._write_integer_conv(layer, pools, quantise)
         elif settings.get("group", 1) == 1:
-            self._product(node, x, weight, scale, bias)
-        else:
-            values = weight * scale[:, None, None, None]
-            self._op(
-                "Conv",
-                node.input[0],
-                values,
-                bias,
-                output=node.output[0],
-                label=node.name,
-                **settings,
-            )
+            self._write_product(layer)
+        else:  # A grouped convolution has no integer operator with a float result.
+            weight = layer.weight * layer.weight_scale[:, None, None, None]
+            inputs = node.input[0], weight, layer.bias
+            self._op("Conv", *inputs, name=node.output[0], label=node.name, **settings)
 
     def _path_to_quantise(self, tensor: str) -> tuple[list[NodeProto], NodeProto | None]:
-        """Return the Q that alone reads a tensor, if only a ReLU and max pools come between."""
+        """Return the Q that alone reads a tensor, if only a ReLU and max pools come between.
+
+        The pools come first in the result. The ReLU needs no node: a zero point of 0 does its work.
+        """
         pools = []
         while node := self._index.only_reader(tensor, "Relu", "MaxPool"):
-            pools += [node] * (node.op_type == "MaxPool")
+            if node.op_type == "MaxPool":
+                pools.append(node)
             tensor = node.output[0]
         return pools, self._index.only_reader(tensor, "QuantizeLinear")
 
-    def _product(
-        self, node: NodeProto, x: _Bytes, weight: np.ndarray, scale: np.ndarray, bias: np.ndarray
+    def _write_integer_conv(
+        self, layer: _IntegerLayer, pools: list[NodeProto], quantise: NodeProto
     ) -> None:
-        rows, convolves = x.name, node.op_type == "Conv"
-        if convolves:
-            rows, weight = self._patches(node, x), weight.transpose(0, 2, 3, 1)
-        matrix, zero = _safe_weight(weight.reshape(len(weight), -1).T, x)
-        arguments = (rows, matrix, x.scale, scale, x.zero, zero, bias)
-        output = "" if convolves else node.output[0]
-        result = self._op(
-            "MatMulIntegerToFloat", *arguments, output=output, label=node.name, domain=_MICROSOFT
+        op, result = self._op, self._choose_encoding(quantise)
+        weight, weight_zero = map(op.constant, _exact_weight(layer.weight, layer.encoding))
+        tensor = op(
+            "QLinearConv",
+            layer.input,
+            *self._parameters(layer.encoding),
+            weight,
+            layer.weight_scale,
+            weight_zero,
+            *self._parameters(result),
+            op.constant(layer.integer_bias.astype(np.int32)),
+            label=layer.node.name,
+            **attributes(layer.node),
         )
-        if convolves:
-            self._op("Transpose", result, output=node.output[0], perm=[0, 3, 1, 2])
+        for pool in pools:
+            tensor = op("MaxPool", tensor, **attributes(pool))
+        self._replace_quantised(quantise, tensor, result)
 
-    def _patches(self, conv: NodeProto, x: _Bytes) -> str:
+    def _write_product(self, layer: _IntegerLayer) -> None:
+        op, node = self._op, layer.node
+        is_conv = node.op_type == "Conv"
+        rows = self._patches(layer) if is_conv else layer.input
+        weight = layer.weight.transpose(_TO_CHANNELS_LAST) if is_conv else layer.weight
+        columns = weight.reshape(len(weight), -1).T
+        matrix, matrix_zero = map(op.constant, _exact_weight(columns, layer.encoding))
+        input_scale, input_zero = self._parameters(layer.encoding)
+        result = op(
+            "MatMulIntegerToFloat",
+            rows,
+            matrix,
+            input_scale,
+            layer.weight_scale,
+            input_zero,
+            matrix_zero,
+            layer.bias,
+            name="" if is_conv else node.output[0],
+            label=node.name,
+            domain=_MICROSOFT,
+        )
+        if is_conv:
+            op("Transpose", result, name=node.output[0], perm=_TO_CHANNELS_FIRST)
+
+    def _patches(self, conv: _IntegerLayer) -> str:
         """Return (B, H, W, kernel rows * columns * C): what a convolution reads for each output."""
-        settings, size = attributes(conv), np.array(self._index.shape(conv.output[0])[2:])
-        steps, kernel = np.array(settings["strides"]), settings["kernel_shape"]
-        tensor = self._op("Transpose", x.name, perm=[0, 2, 3, 1])
-        if any(pads := settings["pads"]):
-            tensor = self._op("Pad", tensor, [0, *pads[:2], 0, 0, *pads[2:], 0], x.zero)
-        if kernel == [1, 1] and (steps == 1).all():
+        op, settings = self._op, attributes(conv.node)
+        kernel, strides = conv.weight.shape[2:], np.array(settings.get("strides", [1, 1]))
+        top, left, bottom, right = settings.get("pads", [0, 0, 0, 0])
+        tensor = op("Transpose", conv.input, perm=_TO_CHANNELS_LAST)
+        if top or left or bottom or right:
+            pads = [0, top, left, 0, 0, bottom, right, 0]
+            tensor = op("Pad", tensor, pads, self._byte(conv.encoding.zero))
+        if kernel == (1, 1) and (strides == 1).all():
             return tensor
-        starts = np.array(list(product(*map(range, kernel)))) * settings["dilations"]
-        views = [
-            self._op("Slice", tensor, at, at + (size - 1) * steps + 1, [1, 2], steps)
-            for at in starts
-        ]
-        return self._op("Concat", *views, axis=3)
+        # Each cell of the kernel reads one strided view of the input.
+        output_size = np.array(self._index.shape(conv.node.output[0])[2:])
+        span = (output_size - 1) * strides + 1
+        starts = np.array(list(product(*map(range, kernel)))) * settings.get("dilations", 1)
+        views = [op("Slice", tensor, start, start + span, [1, 2], strides) for start in starts]
+        return op("Concat", *views, axis=3)
 
 
-def _safe_weight(weight: np.ndarray, x: _Bytes) -> tuple[np.ndarray, np.generic]:
-    """Return a weight and its zero point, in a type whose products with `x` are exact."""
-    if x.zero == 0 or not _saturates():  # Two products of 127 by 127 fit in 16 bits.
+def _exact_weight(weight: np.ndarray, encoding: _Encoding) -> tuple[np.ndarray, np.generic]:
+    """Return a weight and its zero point, in a type whose products with the input are exact."""
+    if encoding.zero == 0 or not _saturates():  # Two products of 127 by 127 fit in 16 bits.
         return weight, np.int8(0)
-    return weight.view(np.uint8) ^ np.uint8(128), np.uint8(128)
+    return (weight.astype(np.int16) + _SIGNED_ZERO).astype(np.uint8), np.uint8(_SIGNED_ZERO)
 
 
 @cache
 def _saturates() -> bool:
     """Whether pairs of uint8 by int8 products are summed in 16 bits, as on x86 without VNNI."""
-    values = {"a": np.full((4, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)}
-    inputs = [helper.make_tensor_value_info("a", TensorProto.UINT8, None)]
-    output = helper.make_tensor_value_info("c", TensorProto.INT32, None)
-    node = helper.make_node("MatMulInteger", ["a", "b"], ["c"])
-    graph = helper.make_graph(
-        [node], "probe", inputs, [output], [numpy_helper.from_array(values["b"], "b")]
-    )
+    terms = 64
+    op = GraphWriter("")
+    op("MatMulInteger", "bytes", op.constant(np.full((terms, 16), 127, np.int8)), name="sums")
+    inputs = [helper.make_tensor_value_info("bytes", TensorProto.UINT8, None)]
+    outputs = [helper.make_tensor_value_info("sums", TensorProto.INT32, None)]
+    graph = helper.make_graph(op.nodes, "probe", inputs, outputs, op.constants)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
     onnxruntime = load_onnxruntime()
     options = onnxruntime.SessionOptions()
@@ -240,4 +240,5 @@ def _saturates() -> bool:
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"]
     )
-    return bool((session.run(None, {"a": values["a"]})[0] != 255 * 127 * 64).any())
+    (sums,) = session.run(None, {"bytes": np.full((4, terms), 255, np.uint8)})
+    return bool((sums != 255 * 127 * terms).any())

@@ -18,6 +18,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgedet.errors import EdgedetError
 from edgedet.formats.model_file import input_shapes, output_shapes
+from edgedet.graph.edit import copy_model
 from edgedet.graph.pooling import write_pooling
 from edgedet.graph.postprocess import write_postprocess
 from edgedet.graph.writer import GraphWriter
@@ -33,10 +34,14 @@ _INTEGERS = ("count", "labels")
 
 
 def with_nms(model: ModelProto, mode: NmsMode) -> ModelProto:
-    """Return a copy of a model of any mode in `mode`, with its spec updated."""
+    """Return a copy of a model of any mode in `mode`, with its spec updated.
+
+    Raises:
+        EdgedetError: If the model has no spec, or another tool has rewritten its NMS.
+    """
     texts = {entry.key: entry.value for entry in model.metadata_props}
     spec = ModelSpec.from_json(texts.get(ONNX_KEY, ""), "the ONNX model")
-    model = _copy(model)
+    model = copy_model(model)
     if spec.nms == mode:
         return model
     wanted = replace(spec, nms=mode)
@@ -55,7 +60,7 @@ def with_nms(model: ModelProto, mode: NmsMode) -> ModelProto:
 
 def lower(model: ModelProto, spec: ModelSpec) -> ModelProto:
     """Return a copy of `model` in which standard operators do the work of our nodes."""
-    model = _copy(model)
+    model = copy_model(model)
     _lower(model, spec)
     _declare_domain(model)
     return model
@@ -79,7 +84,9 @@ def _add_nms(model: ModelProto, spec: ModelSpec) -> None:
         kind = TensorProto.INT32 if name in _INTEGERS else TensorProto.FLOAT
         graph.output.append(helper.make_tensor_value_info(name, kind, shape))
     inputs = [*spec.decode.tensors, "geometry"]
-    graph.node.append(helper.make_node(NMS, inputs, list(results), NMS, domain=DOMAIN))
+    op = GraphWriter("")
+    op.several(NMS, list(results), *inputs, label=NMS, domain=DOMAIN)
+    graph.node.extend(op.nodes)
 
 
 def _remove_nms(model: ModelProto, spec: ModelSpec) -> None:
@@ -115,8 +122,7 @@ def _lower(model: ModelProto, spec: ModelSpec) -> None:
 def _write(op: GraphWriter, node: NodeProto, spec: ModelSpec) -> tuple[str, ...]:
     inputs, second, batch = list(node.input), spec.two_stage, spec.batch
     if node.op_type == NMS and len(inputs) == len(spec.decode.tensors) + 1:
-        rows = spec.rows
-        return write_postprocess(op, spec.decode, batch, rows, inputs[:-1], inputs[-1])
+        return write_postprocess(op, spec.decode, batch, spec.rows, inputs[:-1], inputs[-1])
     if second and node.op_type == PROPOSALS and len(inputs) == len(second.proposals.tensors) + 1:
         unscaled = op("Pad", op.slice(inputs[-1], 1, 0, 2), [0, 0, 0, 2], 1.0)
         rows = sum(level.count for level in second.proposals.levels)
@@ -131,15 +137,14 @@ def _write(op: GraphWriter, node: NodeProto, spec: ModelSpec) -> tuple[str, ...]
 
 def _restore(model: ModelProto) -> None:
     """Undo `_lower`."""
-    graph = model.graph
-    nodes = []
+    graph, op = model.graph, GraphWriter("")
     for node in graph.node:
         if not node.name.startswith(_LOWERED):
-            nodes.append(node)
+            op.nodes.append(node)
         elif node.doc_string:
             kind, inputs, outputs, name = json.loads(node.doc_string)
-            nodes.append(helper.make_node(kind, inputs, outputs, name, domain=DOMAIN))
-    _replace(graph.node, nodes)
+            op.several(kind, outputs, *inputs, label=name, domain=DOMAIN)
+    _replace(graph.node, op.nodes)
     for values in (graph.initializer, graph.value_info):
         _remove(values, lambda value: value.name.startswith(_LOWERED))
     known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
@@ -162,12 +167,6 @@ def _edited() -> EdgedetError:
     )
 
 
-def _copy(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
 def _remove(field: Any, unwanted: Callable[[Any], bool]) -> None:
     for index in reversed(range(len(field))):
         if unwanted(field[index]):
@@ -175,6 +174,7 @@ def _remove(field: Any, unwanted: Callable[[Any], bool]) -> None:
 
 
 def _replace(field: Any, items: Iterable[Any]) -> None:
+    """The items may be the field's own, so they are copied before it is cleared."""
     before = len(field)
     field.extend(items)
     del field[:before]

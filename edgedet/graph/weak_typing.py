@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto
 
+from edgedet.graph.edit import attributes
+from edgedet.graph.half import to_float32
 from edgedet.graph.nodes import DOMAIN, ROI_ALIGN
 
 
@@ -22,33 +23,40 @@ def widen(model: ModelProto) -> set[str]:
         The names of the standard nodes that read no FP16 tensor before, such as those of box
         decoding and of norms' statistics. They must stay out of FP16.
     """
-    graph, half, exact_nodes = model.graph, set(), set()
-    for tensor in graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT16:
-            half.add(tensor.name)
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for node in graph.node:
+    for node in model.graph.node:
         node.name = node.name or node.output[0]  # TensorRT's layers are found by these names.
-        if node.op_type == "Cast":
-            target = next(entry for entry in node.attribute if entry.name == "to")
-            if target.i == TensorProto.FLOAT16:
-                target.i = TensorProto.FLOAT
-                half.update(node.output)
-        elif node.domain == DOMAIN:  # A plugin states its own types.
-            half.update(node.output if node.op_type == ROI_ALIGN else ())
-        elif half.intersection(node.input):
-            half.update(node.output)
-        else:
-            exact_nodes.add(node.name)
-    for value in (*graph.value_info, *graph.output):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    exact_nodes = _nodes_without_half(model)
+    model.CopyFrom(to_float32(model, keep_casts=True))
     return exact_nodes
 
 
+def _nodes_without_half(model: ModelProto) -> set[str]:
+    """Types are followed from the constants and casts, as a file need not declare them."""
+    graph, names = model.graph, set()
+    half = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT16}
+    for node in graph.node:
+        if node.op_type == "Cast":
+            gives_half = attributes(node)["to"] == TensorProto.FLOAT16
+        elif node.domain == DOMAIN:  # A plugin states its own types.
+            gives_half = node.op_type == ROI_ALIGN
+        else:
+            gives_half = not half.isdisjoint(node.input)
+            if not gives_half:
+                names.add(node.name)
+        if gives_half:
+            half.update(node.output)
+    return names
+
+
 def allow_low_precision(api: Any, network: Any, config: Any, exact_nodes: set[str]) -> None:
-    """Let TensorRT use INT8 and FP16, except in the layers of `exact_nodes`."""
+    """Let TensorRT use INT8 and FP16, except in some layers.
+
+    Args:
+        api: The `tensorrt` module.
+        network: What it parsed from the widened graph.
+        config: The builder's settings.
+        exact_nodes: The result of `widen`.
+    """
     for flag in ("INT8", "FP16", "OBEY_PRECISION_CONSTRAINTS"):
         config.set_flag(getattr(api.BuilderFlag, flag))
     for layer in map(network.get_layer, range(network.num_layers)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -15,6 +14,7 @@ from edgedet.analysis.metrics import evaluate_detections
 from edgedet.boxes import pairwise_iou
 from edgedet.detections import Detections
 from edgedet.detector import Detector
+from edgedet.graph.edit import copy_model
 from edgedet.graph.nodes import with_spec
 from edgedet.quantize.samples import Samples, read_all
 from edgedet.spec import ModelSpec, Precision
@@ -22,9 +22,12 @@ from edgedet.terminal import progress_bar
 
 _CONFIDENT = 0.3  # The score from which one model's box must be found by the other.
 _LOWEST_USEFUL_AP = 5.0  # Below this the labels cannot show a loss.
-_MOST_SCORE_SHIFT = 0.03
+_MOST_SCORE_SHIFT = 0.03  # Allowed under any budget.
+_SHIFT_PER_POINT = 0.1  # A large budget allows this much score shift for each of its points.
+_SAME_OBJECT = 0.5  # The IoU from which two boxes of one class are partners.
 _COMPARED = 500  # The most boxes of one image that need a partner.
-_RUNS = 8  # Of neighbouring images, which may be near copies, for the standard error.
+# The standard error leaves out blocks of neighbouring images, as those may be near copies.
+_JACKKNIFE_BLOCKS = 8
 _OWN_ERROR = 0.2  # 1 - IoU of a typical detector's box with the true one.
 
 Measure = Literal["AP", "AR@100", "agreement"]
@@ -32,7 +35,7 @@ Measure = Literal["AP", "AR@100", "agreement"]
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """`fp32` and `int8` are in points, of 100."""
+    """A model's score before and after quantizing. `fp32` and `int8` are in points, of 100."""
 
     measure: Measure
     fp32: float
@@ -47,8 +50,12 @@ class Accuracy:
         return self.fp32 - self.int8
 
     def meets(self, max_drop: float) -> bool:
-        """AP does not see scores that all sink together, but a user's threshold does."""
-        return self.drop <= max_drop and self.score_shift <= max(_MOST_SCORE_SHIFT, max_drop / 10)
+        """Whether the drop is within a budget, in points, and the scores have stayed in place.
+
+        AP does not see scores that all sink together, but a user's threshold does.
+        """
+        allowed_shift = max(_MOST_SCORE_SHIFT, max_drop * _SHIFT_PER_POINT)
+        return self.drop <= max_drop and self.score_shift <= allowed_shift
 
     def __str__(self) -> str:
         if not self.boxes and self.measure == "agreement":
@@ -62,49 +69,39 @@ class Accuracy:
         )
 
 
-class Judge:
-    """Compares graphs with the FP32 one on the guard's images: by AP, or else by agreement."""
+class AccuracyMeter:
+    """Compares graphs with the FP32 one on the guard's images: by AP, or else by agreement.
+
+    Args:
+        baseline: The FP32 graph, of batch 1, that `spec` describes.
+        scratch: A folder for the file of each graph that is tried.
+    """
 
     def __init__(
         self, baseline: ModelProto, spec: ModelSpec, samples: Samples, scratch: Path
     ) -> None:
-        self._spec, self._files, self._file = spec, samples.guard, scratch / "trial.onnx"
+        self._spec, self._images, self._trial_file = spec, samples.guard, scratch / "trial.onnx"
         self._labels = samples.labels
         self._expected = self._detect(baseline, "fp32")
-        self._fp32 = self._scores(self._expected) if self._labels else np.zeros(1)
-        if self._labels and self._fp32[0] < _LOWEST_USEFUL_AP:
-            self._labels = None
-            self._expected = self._detect(baseline, "fp32")
+        if self._labels:
+            self._fp32, self._fp32_jackknife = self._score(self._expected)
+            if self._fp32 < _LOWEST_USEFUL_AP:
+                self._labels = None
+                self._expected = self._detect(baseline, "fp32")  # Agreement takes more boxes.
 
-    def __call__(self, model: ModelProto) -> Accuracy:
+    def measure(self, model: ModelProto) -> Accuracy:
+        """Return the accuracy of an INT8 form of the baseline."""
         found = self._detect(model, "int8")
-        forth, back = _pairs(self._expected, found), _pairs(found, self._expected)
-        # A weak model's best boxes stand in for confident ones.
-        floor = min(_CONFIDENT, forth[:, 0].max() / 2) if len(forth) else 1.0
-        pairs = np.concatenate([forth[forth[:, 0] >= floor], back[back[:, 0] >= floor]])
-        accuracy = Accuracy(
-            measure="agreement",
-            fp32=100.0,
-            int8=100 - 100 * _mean(_cost(pairs[:, 2])),
-            score_shift=_mean(np.abs(pairs[:, 0] - pairs[:, 1])),
-            boxes=len(pairs),
-            images=len(found),
-        )
+        agreement = _agreement(self._expected, found)
         if self._labels is None:
-            return accuracy
-        scores = self._scores(found)
-        drops = (self._fp32 - scores)[1:]
-        error = np.sqrt((len(drops) - 1) * drops.var()) if len(drops) else 0  # The jackknife's.
-        return replace(
-            accuracy,
-            measure=self._measure,
-            fp32=float(self._fp32[0]),
-            int8=float(scores[0]),
-            error=float(error),
-        )
+            return agreement
+        int8, int8_jackknife = self._score(found)
+        drops = self._fp32_jackknife - int8_jackknife
+        error = float(np.sqrt((len(drops) - 1) * drops.var())) if len(drops) else 0.0
+        return replace(agreement, measure=self._metric, fp32=self._fp32, int8=int8, error=error)
 
     @property
-    def _measure(self) -> Measure:
+    def _metric(self) -> Measure:
         return "AR@100" if self._spec.family == "RPN" else "AP"
 
     def _detect(self, model: ModelProto, precision: Precision) -> list[Detections]:
@@ -113,48 +110,69 @@ class Judge:
             # Which of two near-equal boxes survives NMS is chance, and costs no accuracy.
             rules = replace(spec.decode.selection, iou_thr=1.0, max_per_img=2 * _COMPARED)
             spec = replace(spec, decode=replace(spec.decode, selection=rules))
-        self._file.write_bytes(with_spec(copy(model), spec).SerializeToString())
-        with Detector(self._file) as detector, progress_bar() as bar:
-            images = bar.track(
-                read_all(self._files), len(self._files), description="Measuring accuracy"
-            )
-            return detector.batch(images)
+        self._trial_file.write_bytes(with_spec(copy_model(model), spec).SerializeToString())
+        with Detector(self._trial_file) as detector, progress_bar() as bar:
+            images, count = read_all(self._images), len(self._images)
+            return detector.batch(bar.track(images, count, description="Measuring accuracy"))
 
-    def _scores(self, found: Sequence[Detections]) -> np.ndarray:
-        """Return the score on all the images, and then without each run of them in turn."""
+    def _score(self, found: Sequence[Detections]) -> tuple[float, np.ndarray]:
+        """Return the points on all the images, and the points without each block of them."""
+        rows = np.arange(len(found))
+        blocks = np.array_split(rows, min(_JACKKNIFE_BLOCKS, len(rows))) if len(rows) > 1 else []
+        jackknife = [self._points(found, np.delete(rows, block)) for block in blocks]
+        return self._points(found, rows), np.array(jackknife)
+
+    def _points(self, found: Sequence[Detections], rows: np.ndarray) -> float:
         assert self._labels is not None
-        rows, scores = np.arange(len(found)), []
-        for left_out in (rows[:0], *np.array_split(rows, min(_RUNS, len(rows)))):
-            if len(kept := np.delete(rows, left_out)):
-                subset = self._labels.subset(kept), [found[row] for row in kept.tolist()]
-                metrics = evaluate_detections(*subset, proposals=self._measure != "AP")
-                scores.append(metrics.summary[self._measure])
-        return 100 * np.array(scores)
+        labels, detections = self._labels.subset(rows), [found[row] for row in rows.tolist()]
+        metrics = evaluate_detections(labels, detections, proposals=self._metric != "AP")
+        return 100 * float(metrics.summary[self._metric])
 
 
-def _cost(iou: np.ndarray) -> np.ndarray:
+def _agreement(expected: Sequence[Detections], found: Sequence[Detections]) -> Accuracy:
+    """Judge by how well each model's confident boxes are matched by the other's."""
+    from_fp32, from_int8 = _match_all(expected, found), _match_all(found, expected)
+    # A weak model's best boxes stand in for confident ones.
+    confident = min(_CONFIDENT, from_fp32[:, 0].max() / 2) if len(from_fp32) else 1.0
+    matches = np.concatenate([from_fp32, from_int8])
+    scores, partner_scores, ious = matches[matches[:, 0] >= confident].T
+    return Accuracy(
+        measure="agreement",
+        fp32=100.0,
+        int8=100 - 100 * _mean(_share_of_ap_lost(ious)),
+        score_shift=_mean(np.abs(scores - partner_scores)),
+        boxes=len(scores),
+        images=len(found),
+    )
+
+
+def _share_of_ap_lost(iou: np.ndarray) -> np.ndarray:
     """Return the share of a box's AP that is lost, if it moves to this IoU with itself.
 
     The move is independent of the model's own error, so the two add as squares. AP's thresholds
     span half the range of IoU, so each step of error costs twice as much AP.
     """
-    return np.minimum(2 * (np.hypot(_OWN_ERROR, 1 - iou) - _OWN_ERROR), 1)
+    added_error = np.hypot(_OWN_ERROR, 1 - iou) - _OWN_ERROR
+    return np.minimum(2 * added_error, 1)
 
 
-def _pairs(expected: Sequence[Detections], found: Sequence[Detections]) -> np.ndarray:
-    return np.concatenate([_pair(*both)[:_COMPARED] for both in zip(expected, found, strict=True)])
+def _match_all(ours: Sequence[Detections], theirs: Sequence[Detections]) -> np.ndarray:
+    """Join the rows of `_match` for the best boxes of every image."""
+    return np.concatenate([_match(*both)[:_COMPARED] for both in zip(ours, theirs, strict=True)])
 
 
-def _pair(expected: Detections, found: Detections) -> np.ndarray:
-    """Return each expected box's score, and the score and IoU of the nearest found box."""
-    if not len(found) or not len(expected):
-        return np.pad(expected.scores[:, None], ((0, 0), (0, 2)))
-    alike = expected.labels[:, None] == found.labels
-    overlaps = pairwise_iou(expected.boxes, found.boxes) * alike
-    fit = overlaps - np.abs(expected.scores[:, None] - found.scores)
-    best = np.where(overlaps >= 0.5, fit, -1).argmax(1)
-    iou = overlaps[np.arange(len(best)), best]
-    return np.stack([expected.scores, found.scores[best] * (iou >= 0.5), iou], 1)
+def _match(ours: Detections, theirs: Detections) -> np.ndarray:
+    """Return (N, 3): each of our boxes' score, its partner's score (or 0), and their IoU."""
+    if not len(ours) or not len(theirs):
+        nothing = np.zeros_like(ours.scores)
+        return np.stack([ours.scores, nothing, nothing], axis=1)
+    same_class = ours.labels[:, None] == theirs.labels
+    overlaps = pairwise_iou(ours.boxes, theirs.boxes) * same_class
+    likeness = overlaps - np.abs(ours.scores[:, None] - theirs.scores)
+    partner = np.where(overlaps >= _SAME_OBJECT, likeness, -1).argmax(axis=1)
+    iou = overlaps[np.arange(len(partner)), partner]
+    partner_scores = np.where(iou >= _SAME_OBJECT, theirs.scores[partner], 0)
+    return np.stack([ours.scores, partner_scores, iou], axis=1)
 
 
 def _mean(values: np.ndarray) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,21 +10,19 @@ from pathlib import Path
 from onnx import ModelProto
 
 from edgedet import output_kinds
-from edgedet.config.settings import without
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_output
 from edgedet.graph.half import to_half
 from edgedet.graph.nodes import with_spec
-from edgedet.models.weights_file import Checkpoint
-from edgedet.quantize.accuracy import Accuracy, Judge
+from edgedet.quantize.accuracy import Accuracy, AccuracyMeter
 from edgedet.quantize.calibrate import calibrate
 from edgedet.quantize.equalise import equalise
 from edgedet.quantize.guard import meet_budget
-from edgedet.quantize.options import Int8Options
+from edgedet.quantize.options import Int8Options, ModelOrigin
 from edgedet.quantize.placement import Recipe, find_layers, insert_qdq, int8_share
 from edgedet.quantize.samples import Samples, choose_samples
 from edgedet.quantize.sensitivity import measure_sensitivity
-from edgedet.quantize.table import Table, is_table, read_table, write_table
+from edgedet.quantize.table import CalibrationTable, is_table, read_table, write_table
 from edgedet.records import digest
 from edgedet.spec import ModelSpec
 
@@ -34,12 +31,14 @@ TABLES = Path("calibration")
 
 def to_int8(graph: ModelProto, spec: ModelSpec, recipe: Recipe) -> ModelProto:
     """Return an FP32 graph of any batch size in INT8, with FP16 for the rest."""
-    quantized = to_half(insert_qdq(equalise(graph, recipe.gains), recipe))
-    return with_spec(quantized, replace(spec, precision="int8"))
+    quantized = insert_qdq(equalise(graph, recipe.gains), recipe)
+    typed = to_half(quantized, finished_boxes=spec.decode.boxes == "finished")
+    return with_spec(typed, replace(spec, precision="int8"))
 
 
-def require_source(options: Int8Options, checkpoint: Checkpoint) -> None:
-    if not (options.calib or options.table or checkpoint.ranges):
+def require_source(options: Int8Options, *, has_learned_ranges: bool = False) -> None:
+    """Refuse options that give no way to the scales, or that would write over their own input."""
+    if not (options.calib or options.table or has_learned_ranges):
         raise EdgedetError(
             "INT8 needs images to calibrate on. Add --calib with a dataset, an image folder or a "
             f"video,\nor --table with an earlier calibration of these weights, from {TABLES}/."
@@ -50,49 +49,45 @@ def require_source(options: Int8Options, checkpoint: Checkpoint) -> None:
 
 @dataclass(frozen=True)
 class Quantizer:
+    """Finds one model's recipe, and keeps it in a calibration table."""
+
     baseline: ModelProto  # In FP32 at batch 1, as `spec` describes it.
     spec: ModelSpec
-    checkpoint: Checkpoint
+    origin: ModelOrigin
     options: Int8Options
-    label: str  # Starts the name of a new table.
 
     def find_recipe(self) -> tuple[Recipe, list[str]]:
         """Return the recipe, and lines that tell the user what it is worth."""
-        calib, path = self.options.calib, self.options.table
+        calib, layers = self.options.calib, find_layers(self.baseline)
+        if not layers:
+            raise EdgedetError("This model has no layer that can run in INT8. Use --fp16.")
         if calib is not None and not is_table(calib):
             recipe, notes = self._from_images(calib)
-        elif stored := calib or path:
-            table = self._checked(read_table(stored), stored)
+        elif stored := calib or self.options.table:
+            table = self._read_own_table(stored)
             recipe, notes = table.recipe, [f"Using {stored}.", str(table.accuracy)]
         else:
-            recipe = Recipe(ranges=self.checkpoint.ranges)
+            recipe = Recipe(ranges=self.origin.learned_ranges)
             notes = [
                 "Using the scales learned in training. Add --calib to measure their accuracy here."
             ]
-        layers = find_layers(self.baseline)
-        if not (share := int8_share(layers, recipe)):
+        share = int8_share(layers, recipe)
+        if not share:
             raise EdgedetError(
                 "The INT8 scales name none of this model's layers. Calibrate with --calib."
             )
         kept = ", ".join(layer.name for layer in layers if not recipe.covers(layer)) or "none"
-        return recipe, [
-            *notes,
-            f"{share:.1%} of the multiply-adds are in INT8. Layers kept in FP16: {kept}.",
-        ]
+        notes.append(f"{share:.1%} of the multiply-adds are in INT8. Layers kept in FP16: {kept}.")
+        return recipe, notes
 
-    def _model_digest(self) -> str:
-        weights = hashlib.sha256()
-        for name, tensor in sorted(self.checkpoint.weights.items()):
-            weights.update(name.encode() + tensor.double().numpy().tobytes())
-        layout = without((self.checkpoint.settings or {}).get("model"), "train_cfg", "test_cfg")
-        return digest([weights.hexdigest(), layout, self.spec.classes])
-
-    def _checked(self, table: Table, path: PathLike) -> Table:
+    def _read_own_table(self, path: PathLike) -> CalibrationTable:
+        """Read a table, and refuse one that was not made for this model and budget."""
+        table, budget = read_table(path), self.options.max_drop
         names = {name for layer in find_layers(self.baseline) for name in layer.tensors}
-        budget, (height, width) = self.options.max_drop, table.preprocess.size
-        if table.model != self._model_digest():
+        if table.model != self.origin.digest:
             problem = "was made for other weights, settings or classes"
         elif table.preprocess != self.spec.preprocess:
+            height, width = table.preprocess.size
             problem = f"was made for another input size ({height}x{width}) or preprocessing"
         elif not names >= table.recipe.ranges.keys():
             problem = "names layers that this model lacks"
@@ -103,35 +98,21 @@ class Quantizer:
         raise EdgedetError(f"The table {path} {problem}.\nCalibrate again with --calib.")
 
     def _from_images(self, source: PathLike) -> tuple[Recipe, list[str]]:
-        options, spec, model = self.options, self.spec, self._model_digest()
+        options, spec = self.options, self.spec
+        classes = None if spec.family == "RPN" else spec.classes
         with tempfile.TemporaryDirectory() as folder:
-            classes = None if spec.family == "RPN" else spec.classes
-            holdout = self.checkpoint.holdout
-            samples = choose_samples(source, options.images, classes, Path(folder), holdout)
-            key = digest(
-                [
-                    model,
-                    spec.to_json(),
-                    samples.fingerprint,
-                    options.method,
-                    options.images,
-                    options.budget,
-                ]
-            )
-            path = options.table or TABLES / f"{self.label}-{key[:12]}.json"
+            samples = choose_samples(source, options.images, classes, Path(folder), spec.holdout)
+            path = options.table or self._default_table(samples)
             if options.table is None:
-                with suppress(EdgedetError):  # Its name is its key. A damaged one is made again.
-                    table = self._checked(read_table(path), path)
-                    return table.recipe, [
-                        f"Using {path}, made from the same model and images.",
-                        str(table.accuracy),
-                        *samples.notes,
-                    ]
+                with suppress(EdgedetError):  # A missing or damaged table is made again.
+                    table = self._read_own_table(path)
+                    reused = f"Using {path}, made from the same model and images."
+                    return table.recipe, [reused, str(table.accuracy), *samples.notes]
                 if not Path(path).exists():  # Find out now if its folder cannot be written to.
                     require_output(path, (), output_kinds.CALIBRATION_TABLE)
-            recipe, accuracy = self._guarded(samples, Path(folder))
-        table = Table(
-            model=model,
+            recipe, accuracy = self._within_budget(samples, Path(folder))
+        table = CalibrationTable(
+            model=self.origin.digest,
             preprocess=spec.preprocess,
             data=samples.fingerprint,
             method=options.method,
@@ -140,26 +121,31 @@ class Quantizer:
             recipe=recipe,
         )
         write_table(path, table)
-        how = (
-            "Used the learned scales"
-            if self.checkpoint.ranges
-            else f"Calibrated on {len(samples.calibration)} images"
-        )
+        if self.origin.learned_ranges:
+            how = "Used the learned scales"
+        else:
+            how = f"Calibrated on {len(samples.calibration)} images"
         return recipe, [f"{how}, and wrote {path}.", str(accuracy), *samples.notes]
 
-    def _guarded(self, samples: Samples, scratch: Path) -> tuple[Recipe, Accuracy]:
+    def _default_table(self, samples: Samples) -> Path:
+        """Its name holds a digest of all that it depends on, so a table of that name is current."""
+        options = self.options
+        model = [self.origin.digest, self.spec.to_json()]
+        key = digest([*model, samples.fingerprint, options.method, options.images, options.budget])
+        return TABLES / f"{self.origin.label}-{key[:12]}.json"
+
+    def _within_budget(self, samples: Samples, scratch: Path) -> tuple[Recipe, Accuracy]:
         graph, spec, files = self.baseline, self.spec, samples.calibration
-        learned = self.checkpoint.ranges
-        recipe = (
-            Recipe(ranges=learned)
-            if learned
-            else calibrate(graph, spec, files, self.options.method)
-        )
-        judge, layers = Judge(graph, spec, samples, scratch), find_layers(graph)
-        return meet_budget(
-            recipe,
-            layers,
-            self.options.budget,
-            lambda trial: judge(to_int8(graph, spec, trial)),
-            lambda: measure_sensitivity(equalise(graph, recipe.gains), spec, layers, recipe, files),
-        )
+        if self.origin.learned_ranges:
+            recipe = Recipe(ranges=self.origin.learned_ranges)
+        else:
+            recipe = calibrate(graph, spec, files, self.options.method)
+        meter, layers = AccuracyMeter(graph, spec, samples, scratch), find_layers(graph)
+
+        def measure(trial: Recipe) -> Accuracy:
+            return meter.measure(to_int8(graph, spec, trial))
+
+        def sensitivity() -> dict[str, float]:
+            return measure_sensitivity(equalise(graph, recipe.gains), spec, layers, recipe, files)
+
+        return meet_budget(recipe, layers, self.options.budget, measure, sensitivity)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from onnx import ModelProto
 
 from edgedet.errors import EdgedetError
 from edgedet.graph.edit import GraphIndex
+from edgedet.graph.half import HALF_MAX
 from edgedet.quantize.equalise import choose_gains, equalise, find_links
 from edgedet.quantize.options import Method
 from edgedet.quantize.placement import Recipe, find_layers
@@ -22,54 +24,67 @@ from edgedet.terminal import progress_bar
 _GAIN_IMAGES = 32  # Gains are powers of two, so they need few.
 
 
-def _observe(
-    model: ModelProto, spec: ModelSpec, tensors: list[str], files: Sequence[Path], what: str
-) -> Iterator[tuple[str, np.ndarray]]:
-    probe = Probe(model, spec, tensors)
-    with progress_bar() as bar:
-        for image in bar.track(read_all(files), len(files), description=what):
-            values = probe(network_input(image, spec))
-            yield from ((tensor, values.pop(tensor)) for tensor in tensors)
-
-
-def _measure_gains(
-    model: ModelProto, spec: ModelSpec, files: Sequence[Path]
-) -> dict[str, tuple[int, ...]]:
-    links, index = dict(find_links(model)), GraphIndex(model)
-    peaks = {link.tensor: np.zeros(1) for link in links.values()}
-    few = files[:: (len(files) - 1) // _GAIN_IMAGES + 1]
-    for tensor, values in _observe(model, spec, list(peaks), few, "Measuring the channels"):
-        peaks[tensor] = np.maximum(peaks[tensor], np.abs(values).max((0, 2, 3)))
-    return {
-        name: tuple(choose_gains(index, link, peaks[link.tensor])) for name, link in links.items()
-    }
-
-
 def calibrate(model: ModelProto, spec: ModelSpec, files: Sequence[Path], method: Method) -> Recipe:
-    """Return a recipe that has every layer in INT8."""
+    """Return a recipe that has every layer in INT8.
+
+    Args:
+        model: An FP32 graph of batch 1, whose NMS mode is "runtime".
+        files: The images to measure it on.
+        method: How a tensor's range is chosen from its histogram.
+
+    Raises:
+        EdgedetError: If a layer's input is too large for FP16, which the scales are stored in.
+    """
     gains, layers = _measure_gains(model, spec, files), find_layers(model)
     tensors = {name: tensor for layer in layers for name, tensor in layer.tensors.items()}
     histograms = {tensor: Histogram() for tensor in tensors.values()}
     means = {tensor: np.zeros(1) for tensor in histograms}
-    for tensor, values in _observe(
-        equalise(model, gains), spec, list(histograms), files, "Calibrating"
-    ):
+    equalised = equalise(model, gains)
+    for tensor, values in _observe(equalised, spec, list(histograms), files, "Calibrating"):
         histograms[tensor].add(values)
-        means[tensor] = means[tensor] + values.mean((0, *range(2, values.ndim))) / len(files)
+        all_but_channels = (0, *range(2, values.ndim))
+        means[tensor] = means[tensor] + values.mean(all_but_channels) / len(files)
     for name, tensor in tensors.items():
-        if not histograms[tensor].peak < np.finfo(np.float16).max:
+        if not histograms[tensor].peak < HALF_MAX:  # A NaN fails too.
             raise EdgedetError(
                 f"The input of {name} reaches {histograms[tensor].peak:.3g} on these images, "
                 "over FP16's limit.\nExport this model in FP32."
             )
     ranges = {tensor: histogram.choose(method) for tensor, histogram in histograms.items()}
     return Recipe(
-        ranges={name: _short(ranges[tensor]) for name, tensor in tensors.items()},
+        ranges={name: _rounded(ranges[tensor]) for name, tensor in tensors.items()},
         gains=gains,
-        means={layer.name: tuple(map(_short, means[layer.node.input[0]])) for layer in layers},
+        means={layer.name: tuple(map(_rounded, means[layer.node.input[0]])) for layer in layers},
     )
 
 
-def _short(value: float) -> float:
+def _measure_gains(
+    model: ModelProto, spec: ModelSpec, files: Sequence[Path]
+) -> dict[str, tuple[int, ...]]:
+    links, index = dict(find_links(model)), GraphIndex(model)
+    if not links:
+        return {}
+    peaks = {link.tensor: np.zeros(1) for link in links.values()}
+    few = files[:: math.ceil(len(files) / _GAIN_IMAGES)]
+    for tensor, values in _observe(model, spec, list(peaks), few, "Measuring the channels"):
+        peaks[tensor] = np.maximum(peaks[tensor], np.abs(values).max(axis=(0, 2, 3)))
+    return {
+        name: tuple(choose_gains(index, link, peaks[link.tensor])) for name, link in links.items()
+    }
+
+
+def _observe(
+    model: ModelProto, spec: ModelSpec, tensors: list[str], files: Sequence[Path], description: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each tensor's name and values, for one image after another."""
+    probe = Probe(model, spec, tensors)
+    with progress_bar() as bar:
+        for image in bar.track(read_all(files), len(files), description=description):
+            values = probe(network_input(image, spec))
+            for tensor in tensors:
+                yield tensor, values.pop(tensor)  # Popping frees each one as soon as it is used.
+
+
+def _rounded(value: float) -> float:
     """Four digits are more than FP16 holds, and keep a table readable."""
     return float(f"{value:.4g}")

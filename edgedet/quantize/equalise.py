@@ -10,14 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, NodeProto, numpy_helper
+from onnx import ModelProto, NodeProto
 
-from edgedet.graph.edit import GraphIndex, rebuilt
-from edgedet.quantize.placement import by_input, find_layers
+from edgedet.graph.edit import GraphEditor, GraphIndex
+from edgedet.quantize.placement import find_layers, grouped_weight
 
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.
 
-_MOST = 5  # A channel that calibration hardly saw must not be raised without bound.
+_LARGEST_GAIN = 5  # A channel that calibration hardly saw must not be raised without bound.
+_NEGLIGIBLE = 1e-4  # The smallest share of the largest peak or weight that is taken at its word.
+_TINY = 1e-30  # Keeps logarithms and quotients finite.
 
 
 @dataclass(frozen=True)
@@ -25,25 +27,26 @@ class Link:
     """A convolution whose output only other convolutions read, all with weights of their own."""
 
     maker: NodeProto
-    tensor: str
+    tensor: str  # What the readers take: the maker's output, or that of its ReLU.
     readers: list[NodeProto]
 
 
 def find_links(model: ModelProto) -> Iterator[tuple[str, Link]]:
+    """Yield each link whose channels can be scaled freely, after the name of its maker's layer."""
     index = GraphIndex(model)
 
-    def own(node: NodeProto) -> bool:
-        private = (
+    def is_unshared_conv(node: NodeProto) -> bool:
+        return node.op_type == "Conv" and all(
             name in index.constants and len(index.readers[name]) == 1 for name in node.input[1:]
         )
-        return node.op_type == "Conv" and all(private)
 
     for layer in find_layers(model):
         maker = layer.node
         relu = index.only_reader(maker.output[0], "Relu")
         tensor = (relu or maker).output[0]
         readers = index.readers[tensor]
-        if own(maker) and readers and tensor not in index.outputs and all(map(own, readers)):
+        is_inner = bool(readers) and tensor not in index.outputs
+        if is_inner and all(map(is_unshared_conv, [maker, *readers])):
             yield layer.name, Link(maker, tensor, readers)
 
 
@@ -52,35 +55,54 @@ def choose_gains(index: GraphIndex, link: Link, peaks: np.ndarray) -> list[int]:
 
     What a gain gives the channel, its readers' weights lose. A depthwise reader loses nothing, as
     its weights have a scale for each channel.
+
+    Args:
+        peaks: (C,), the largest magnitude seen in each channel of the link's tensor.
+
+    Returns:
+        Log2 of each channel's factor. The largest channel's is 0.
     """
-    views = [np.abs(by_input(node, index.array(node.input[1]))) for node in link.readers]
-    size = np.log2(np.maximum(peaks, peaks.max() * 1e-4) + 1e-30)
-    if any(view.shape[2] > 1 for view in views):
-        shares = [view / (view.max((2, 3), keepdims=True) + 1e-30) for view in views]
-        reach = np.max([share.max((1, 3)).ravel() for share in shares], 0)
-        size = (size - np.log2(reach + 1e-4)) / 2
-    return np.rint(size.max() - size).clip(0, _MOST).astype(int).tolist()
+    weights = [np.abs(grouped_weight(node, index.array(node.input[1]))) for node in link.readers]
+    log_size = np.log2(np.maximum(peaks, peaks.max() * _NEGLIGIBLE) + _TINY)
+    all_depthwise = all(weight.shape[2] == 1 for weight in weights)
+    if not all_depthwise:
+        used = np.max([_range_used(weight) for weight in weights], axis=0)
+        log_size = (log_size - np.log2(used + _NEGLIGIBLE)) / 2  # The two meet halfway.
+    return np.rint(log_size.max() - log_size).clip(0, _LARGEST_GAIN).astype(int).tolist()
+
+
+def _range_used(magnitudes: np.ndarray) -> np.ndarray:
+    """Return the most of any output's INT8 range that each input channel's weights fill."""
+    shares = magnitudes / (magnitudes.max(axis=(2, 3), keepdims=True) + _TINY)
+    return shares.max(axis=(1, 3)).ravel()
 
 
 def equalised_weights(model: ModelProto, gains: Gains) -> dict[str, np.ndarray]:
     """Return the weights and biases that the gains change, by their names in the graph."""
     index, changed = GraphIndex(model), dict[str, np.ndarray]()
-    for name, link in find_links(model):
-        if name not in gains:
+
+    def current(name: str) -> np.ndarray:
+        """A layer in a chain is changed twice: as a reader, and then as a maker."""
+        return changed[name] if name in changed else index.array(name)
+
+    for layer, link in find_links(model):
+        if layer not in gains:
             continue
-        factors = np.exp2(np.array(gains[name], np.float32))
-        for key in link.maker.input[1:]:
-            changed[key] = (changed.get(key, index.array(key)).T * factors).T
+        factors = np.exp2(np.array(gains[layer], np.float32))
+        for name in link.maker.input[1:]:  # Its weight and bias have the output channels first.
+            changed[name] = (current(name).T * factors).T
         for reader in link.readers:
-            weight = changed.get(reader.input[1], index.array(reader.input[1]))
-            view = by_input(reader, weight)
-            changed[reader.input[1]] = (view / factors.reshape(len(view), 1, -1, 1)).reshape(
-                weight.shape
-            )
+            weight = current(reader.input[1])
+            grouped = grouped_weight(reader, weight)
+            divided = grouped / factors.reshape(len(grouped), 1, -1, 1)
+            changed[reader.input[1]] = divided.reshape(weight.shape)
     return changed
 
 
 def equalise(model: ModelProto, gains: Gains) -> ModelProto:
-    changed = equalised_weights(model, gains)
-    constants = [numpy_helper.from_array(values, name) for name, values in changed.items()]
-    return rebuilt(model, list(model.graph.node), constants)
+    """Return a copy of an FP32 graph with the gains applied. Its outputs are the same."""
+    op = GraphEditor(model)
+    op.keep_all()
+    for name, values in equalised_weights(model, gains).items():
+        op.constant(values, name)
+    return op.finish()

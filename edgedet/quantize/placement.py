@@ -11,42 +11,56 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto
 
-from edgedet.graph.edit import GraphIndex, attributes, rebuilt, rewired
+from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
+from edgedet.graph.regions import is_fp32
 
-LIMIT = 127
+LIMIT = 127  # The integer that the end of a range becomes.
 SKIP = "+skip"  # After a layer's name, it names the range of what is added to the layer's output.
 _SMALLEST_SCALE = 2.0**-22  # Above 0 in FP16.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    ranges: dict[str, float]  # A layer's name -> the magnitude of its input that becomes LIMIT.
+    """All that turns an FP32 graph into an INT8 one. Layers go by `QuantizableLayer.name`.
+
+    Attributes:
+        ranges: The magnitude of each layer's input that becomes `LIMIT`.
+        fp16_layers: The layers that stay out of INT8, although they have a range.
+        gains: Log2 of the factor on each of a layer's output channels. See `equalise`.
+        means: The mean of each channel of a layer's input. With them, its bias cancels the mean
+            effect of rounding its weights.
+    """
+
+    ranges: dict[str, float]
     fp16_layers: tuple[str, ...] = ()
-    gains: dict[str, tuple[int, ...]] = field(default_factory=dict)  # See `equalise`.
-    # Of each channel of a layer's input. They let its bias cancel the weights' rounding error.
+    gains: dict[str, tuple[int, ...]] = field(default_factory=dict)
     means: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
-    def covers(self, layer: Layer) -> bool:
+    def covers(self, layer: QuantizableLayer) -> bool:
+        """Whether the layer runs in INT8."""
         return layer.name in self.ranges and layer.name not in self.fp16_layers
 
 
 @dataclass(frozen=True)
-class Layer:
-    name: str
+class QuantizableLayer:
+    """A Conv or Gemm node that can run in INT8."""
+
+    name: str  # Its module's, from `layer_name`. It is the same at every batch size.
     node: NodeProto = field(repr=False)
     macs: int  # Multiply-adds in one run of the graph.
     add: NodeProto | None = field(repr=False)  # The residual Add whose first input it is.
 
     @property
     def tensors(self) -> dict[str, str]:
-        """The names of its ranges -> their tensors."""
-        skip = {self.name + SKIP: self.add.input[1]} if self.add else {}
-        return {self.name: self.node.input[0], **skip}
+        """The tensors that are quantized for it, by the names of their ranges."""
+        tensors = {self.name: self.node.input[0]}
+        if self.add:
+            tensors[self.name + SKIP] = self.add.input[1]
+        return tensors
 
 
 def parameter_name(constant: str) -> str:
@@ -54,115 +68,135 @@ def parameter_name(constant: str) -> str:
     return constant.partition("model.")[2]
 
 
+def module_name(node: NodeProto) -> str:
+    """Return the PyTorch module that a weighted node came from, or else the node's own name."""
+    return parameter_name(node.input[1]).removesuffix(".weight") or node.name or node.output[0]
+
+
 def layer_name(module: str, earlier_calls: int) -> str:
-    """A module that the levels share is one layer for each level."""
+    """Name one call of a module. One that the levels share is a layer of its own on each level."""
     return f"{module}#{earlier_calls}" if earlier_calls else module
 
 
-def find_layers(model: ModelProto) -> list[Layer]:
+def find_layers(model: ModelProto) -> list[QuantizableLayer]:
+    """Return an FP32 graph's layers that can run in INT8, in order. Those marked FP32 cannot."""
     index, layers = GraphIndex(model), []
     calls: Counter[str] = Counter()
     for node in model.graph.node:
-        if node.op_type not in ("Conv", "Gemm") or node.input[1] not in index.constants:
+        if not _has_int8_form(index, node):
             continue
-        weight, output = node.input[1], node.output[0]
-        module = parameter_name(weight).removesuffix(".weight") or node.name
-        add = index.only_reader(output, "Add")
-        residual = add is not None and add.input[0] == output and add.input[1] in index.makers
-        macs = math.prod(index.shape(output)) * math.prod(index.constants[weight].dims[1:])
-        layers.append(
-            Layer(layer_name(module, calls[module]), node, macs, add if residual else None)
-        )
+        module = module_name(node)
+        name = layer_name(module, calls[module])
         calls[module] += 1
+        if is_fp32(node):
+            continue
+        terms_per_output = math.prod(index.constants[node.input[1]].dims[1:])
+        macs = math.prod(index.shape(node.output[0])) * terms_per_output
+        layers.append(QuantizableLayer(name, node, macs, _residual_add(index, node)))
     return layers
 
 
-def by_input(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
+def _has_int8_form(index: GraphIndex, node: NodeProto) -> bool:
+    """Whether it is a plain 2-D convolution or linear layer, with its output channels first."""
+    if node.op_type not in ("Conv", "Gemm"):
+        return False
+    if not all(name in index.constants for name in node.input[1:]):
+        return False
+    settings = attributes(node)
+    if node.op_type == "Conv":
+        pads_are_stated = settings.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
+        return pads_are_stated and len(index.constants[node.input[1]].dims) == 4
+    unscaled = settings.get("alpha", 1) == settings.get("beta", 1) == 1
+    return unscaled and settings.get("transB") == 1 and not settings.get("transA")
+
+
+def _residual_add(index: GraphIndex, node: NodeProto) -> NodeProto | None:
+    add = index.only_reader(node.output[0], "Add")
+    if add is None or is_fp32(add):
+        return None
+    return add if add.input[0] == node.output[0] and add.input[1] in index.makers else None
+
+
+def grouped_weight(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
     """View a weight as (groups, outputs, inputs, kernel). Axes 0 and 2 are its input channels."""
     groups = attributes(layer).get("group", 1)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def int8_share(layers: list[Layer], recipe: Recipe) -> float:
-    """Return the share of the multiply-adds that the recipe runs in INT8."""
-    return sum(layer.macs for layer in layers if recipe.covers(layer)) / sum(
-        layer.macs for layer in layers
-    )
+def int8_share(layers: list[QuantizableLayer], recipe: Recipe) -> float:
+    """Return the share of the layers' multiply-adds that the recipe runs in INT8, from 0 to 1."""
+    in_int8 = sum(layer.macs for layer in layers if recipe.covers(layer))
+    return in_int8 / sum(layer.macs for layer in layers)
 
 
 def scale_for(magnitude: np.ndarray | float) -> np.ndarray:
-    return (
-        np.maximum(np.asarray(magnitude) / LIMIT, _SMALLEST_SCALE)
-        .astype(np.float16)
-        .astype(np.float32)
-    )
+    """Return the float32 scale, exact in FP16, that takes `magnitude` to `LIMIT`."""
+    scale = np.maximum(np.asarray(magnitude) / LIMIT, _SMALLEST_SCALE)
+    return scale.astype(np.float16).astype(np.float32)
 
 
 def insert_qdq(model: ModelProto, recipe: Recipe) -> ModelProto:
     """Return the graph with the layers that the recipe covers in INT8. The rest is still FP32."""
-    writer = _Writer(GraphIndex(model))
+    op = _QdqEditor(model)
     layers = {layer.node.output[0]: layer for layer in find_layers(model) if recipe.covers(layer)}
     skips = {layer.add.output[0]: layer.name + SKIP for layer in layers.values() if layer.add}
     for node in model.graph.node:
         inputs, output = list(node.input), node.output[0]
         if output in layers:
             name = layers[output].name
-            inputs[0] = writer.activation(inputs[0], recipe.ranges[name])
-            inputs[1], error = writer.weight(inputs[1])
+            inputs[0] = op.activation(inputs[0], recipe.ranges[name])
+            inputs[1], error = op.weight(inputs[1])
             if name in recipe.means:
-                inputs[2:] = [writer.corrected_bias(node, error, recipe.means[name])]
+                inputs[2:] = [op.corrected_bias(node, error, recipe.means[name])]
         elif skips.get(output) in recipe.ranges:
-            inputs[1] = writer.activation(inputs[1], recipe.ranges[skips[output]])
-        writer.nodes.append(rewired(node, inputs))
-    result = rebuilt(model, writer.nodes, writer.constants.values())
-    for name in writer.dequantised:
-        result.graph.value_info.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
-    return result
+            inputs[1] = op.activation(inputs[1], recipe.ranges[skips[output]])
+        op.keep(node, inputs)
+    return op.finish()
 
 
-class _Writer:
-    def __init__(self, index: GraphIndex) -> None:
-        self._index = index
-        self.nodes: list[NodeProto] = []
-        self.constants: dict[str, TensorProto] = {}
-        self.dequantised: list[str] = []
+class _QdqEditor(GraphEditor):
+    """Each method adds what one input of a layer needs, and returns the tensor to read instead."""
+
+    def __init__(self, model: ModelProto) -> None:
+        super().__init__(model)
+        self._dequantised: set[str] = set()
 
     def activation(self, tensor: str, magnitude: float) -> str:
-        """All the INT8 readers of a tensor share one pair."""
+        """All the INT8 readers of a tensor share one Q/DQ pair."""
         result = f"{tensor}.dequantised"
-        if result not in self.dequantised:
-            parameters = self._parameters(tensor, scale_for(magnitude))
-            self._node("QuantizeLinear", [tensor, *parameters], f"{tensor}.int8")
-            self._dequantise([f"{tensor}.int8", *parameters], result)
+        if result not in self._dequantised:
+            parameters, name = self._parameters(tensor, scale_for(magnitude)), f"{tensor}.int8"
+            self("QuantizeLinear", tensor, *parameters, name=name, label=f"{name}/QuantizeLinear")
+            self._dequantise(name, parameters, result)
         return result
 
     def weight(self, name: str) -> tuple[str, np.ndarray]:
-        """Return the rounded weight, and its error. Each level has a DQ of its own, to fuse."""
-        values = self._index.array(name)
-        scale = scale_for(np.abs(values).reshape(len(values), -1).max(1))
+        """Also return the rounding error. Each use has its own DQ, for TensorRT to fuse with it."""
+        values = self.index.array(name)
+        scale = scale_for(np.abs(values).reshape(len(values), -1).max(axis=1))
+        # Transposed, the output channels come last, where `scale` broadcasts over them.
         steps = np.rint(values.T / scale).clip(-LIMIT, LIMIT)
-        stored = self._constant(f"{name}.int8", steps.T.astype(np.int8))
-        result = f"{name}.dequantised.{len(self.dequantised)}"
-        self._dequantise([stored, *self._parameters(name, scale)], result, axis=0)
+        stored = self.constant(steps.T.astype(np.int8), f"{name}.int8")
+        result = f"{name}.dequantised.{len(self._dequantised)}"
+        self._dequantise(stored, self._parameters(name, scale), result, axis=0)
         return result, (steps * scale).T - values
 
     def corrected_bias(self, node: NodeProto, error: np.ndarray, means: Sequence[float]) -> str:
-        view = by_input(node, error)
-        shift = (view * np.reshape(means, (len(view), 1, -1, 1))).sum((2, 3)).ravel()
-        bias = self._index.array(node.input[2]) if len(node.input) > 2 else 0
-        return self._constant(f"{node.output[0]}.bias", (bias - shift).astype(np.float32))
+        """Take from the bias what the weights' `error` adds to each channel, on the mean input."""
+        errors = grouped_weight(node, error)
+        mean_input = np.reshape(means, (len(errors), 1, -1, 1))
+        shift = (errors * mean_input).sum(axis=(2, 3)).ravel()
+        bias = self.index.array(node.input[2]) if len(node.input) > 2 else 0
+        return self.constant((bias - shift).astype(np.float32), f"{node.output[0]}.bias")
 
     def _parameters(self, name: str, scale: np.ndarray) -> list[str]:
         zero = np.zeros(scale.shape, np.int8)
-        return [self._constant(f"{name}.scale", scale), self._constant(f"{name}.zero", zero)]
+        return [self.constant(scale, f"{name}.scale"), self.constant(zero, f"{name}.zero")]
 
-    def _constant(self, name: str, values: np.ndarray) -> str:
-        self.constants[name] = numpy_helper.from_array(np.asarray(values), name)
-        return name
-
-    def _dequantise(self, inputs: list[str], output: str, **settings: Any) -> None:
-        self._node("DequantizeLinear", inputs, output, **settings)
-        self.dequantised.append(output)
-
-    def _node(self, kind: str, inputs: list[str], output: str, **settings: Any) -> None:
-        self.nodes.append(helper.make_node(kind, inputs, [output], f"{output}/{kind}", **settings))
+    def _dequantise(
+        self, tensor: str, parameters: list[str], result: str, axis: int | None = None
+    ) -> None:
+        label = f"{result}/DequantizeLinear"
+        self("DequantizeLinear", tensor, *parameters, name=result, label=label, axis=axis)
+        self.declare(result, TensorProto.FLOAT)
+        self._dequantised.add(result)

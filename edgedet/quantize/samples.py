@@ -33,11 +33,12 @@ class Samples:
     calibration: Sequence[Path]
     guard: Sequence[Path]
     labels: Split | None  # Of the guard's images, if they have boxes.
-    fingerprint: str
+    fingerprint: str  # A digest of the pixels and the labels.
     notes: tuple[str, ...] = ()  # What was not used, and why.
 
 
 def read_all(files: Sequence[Path]) -> Iterator[np.ndarray]:
+    """Read the images one at a time, as they are asked for."""
     return map(read_image, files)
 
 
@@ -48,11 +49,20 @@ def choose_samples(
     scratch: Path,
     holdout: int | None = None,
 ) -> Samples:
-    """A dataset gives only training images. A video's chosen frames are kept in `scratch`.
+    """Choose images from a source, and share them between calibration and the guard.
 
-    `holdout` is the rule that the model was trained with, if edgedet trained it.
+    Args:
+        source: A folder of images, a video, or a dataset, which gives only its training images.
+        most: The most images that calibration gets.
+        classes: The model's. A dataset's labels are used only if it has these classes.
+        scratch: A folder in which a video's chosen frames are kept.
+        holdout: The rule by which edgedet held images out when it trained the model, if it did.
+
+    Raises:
+        EdgedetError: If the source cannot be read, or has under two images that are not blank.
     """
-    wanted, split, labelled = most + max(most, _FEWEST_FOR_GUARD), None, False
+    wanted = most + max(most, _FEWEST_FOR_GUARD)
+    split, labelled = None, False
     images: Iterator[tuple[Path, np.ndarray]]
     notes = []
     if is_dataset(source):
@@ -64,7 +74,7 @@ def choose_samples(
         images = _frames(source, wanted, scratch)
     digest, files, rows, blank = hashlib.sha256(), [], [], []
     for row, (file, image) in enumerate(images):
-        if image[::4, ::4].std((0, 1)).max() >= _FLAT:
+        if not _is_blank(image):
             digest.update(np.ascontiguousarray(image).data)
             files.append(file)
             rows.append(row)
@@ -94,6 +104,11 @@ def choose_samples(
     )
 
 
+def _is_blank(image: np.ndarray) -> bool:
+    thumbnail = image[::4, ::4]  # As telling as the whole, and quicker.
+    return bool(thumbnail.std(axis=(0, 1)).max() < _FLAT)
+
+
 def _training_images(
     source: PathLike, classes: tuple[str, ...] | None, holdout: int
 ) -> tuple[Split, bool]:
@@ -107,6 +122,7 @@ def _training_images(
 def _frames(source: PathLike, count: int, scratch: Path) -> Iterator[tuple[Path, np.ndarray]]:
     for number, frame in enumerate(sample_frames(source, count)):
         file = Path(frame.source)
-        if frame.duration:
-            write_image(file := scratch / f"{number}.png", frame.image)
+        if frame.duration:  # A video's frame has no file of its own.
+            file = scratch / f"{number}.png"
+            write_image(file, frame.image)
         yield file, frame.image

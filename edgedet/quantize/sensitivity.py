@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
 
-from edgedet.graph.edit import rebuilt
+from edgedet.graph.edit import GraphEditor
 from edgedet.graph.nodes import PROPOSALS
-from edgedet.quantize.placement import Layer, Recipe, insert_qdq
+from edgedet.quantize.placement import QuantizableLayer, Recipe, insert_qdq
 from edgedet.quantize.probe import Probe, Tensors, network_input
 from edgedet.quantize.samples import read_all
 from edgedet.spec import Decode, ModelSpec
@@ -19,77 +19,92 @@ from edgedet.terminal import progress_bar
 
 _MOST_IMAGES = 8
 _BUDGET_MACS = 3e10  # For each layer's trial. A large model gets fewer images.
+_CANDIDATES_PER_IMAGE = 3  # About this many images are looked at for each that is used.
+_BOX_WEIGHT = 10  # What a box's squared move counts for, beside a score's squared change.
+
+
+@dataclass(frozen=True)
+class _WatchedHead:
+    """The names of a head's two main outputs, and how to read them."""
+
+    decode: Decode
+    class_tensor: str
+    box_tensor: str
+
+    def scores(self, tensors: Tensors) -> np.ndarray:
+        """Return (1, N, C), from 0 to 1."""
+        values = tensors[self.class_tensor]
+        if self.decode.scores == "logits":
+            return 0.5 + 0.5 * np.tanh(values / 2)  # The sigmoid, in a form that cannot overflow.
+        return values
+
+    def distortion(self, expected: Tensors, actual: Tensors) -> float:
+        """Return the squared change of the scores, plus that of the high-scoring boxes."""
+        before, after = self.scores(expected), self.scores(actual)
+        moves = self._moves(expected[self.box_tensor], actual[self.box_tensor])
+        score_change = np.square(after - before).sum()
+        box_change = (np.square(before) * np.square(moves).sum(axis=3)).sum()
+        return float(score_change + _BOX_WEIGHT * box_change)
+
+    def _moves(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Return (1, N, 1 or C, 4): how far each box moved, in units of its own size."""
+        moves = (after - before).reshape(*before.shape[:2], -1, 4)
+        if self.decode.coder is not None:
+            return moves * np.array(self.decode.coder.stds)
+        sides = np.maximum(before[..., 2:] - before[..., :2], 1.0)  # Finished boxes are in pixels.
+        return moves / np.tile(sides, 2)[:, :, None]
 
 
 def measure_sensitivity(
-    model: ModelProto, spec: ModelSpec, layers: list[Layer], recipe: Recipe, files: Sequence[Path]
+    model: ModelProto,
+    spec: ModelSpec,
+    layers: list[QuantizableLayer],
+    recipe: Recipe,
+    files: Sequence[Path],
 ) -> dict[str, float]:
-    count = int(np.clip(_BUDGET_MACS / sum(layer.macs for layer in layers), 1, _MOST_IMAGES))
-    heads = [(spec.decode, spec.decode.tensors[:2])]
-    proposals = next((node for node in model.graph.node if node.op_type == PROPOSALS), None)
-    if proposals and spec.two_stage:
-        heads.append((spec.two_stage.proposals, tuple(proposals.input[:2])))
-    watched, held = (
-        [name for _, names in heads for name in names],
-        list(proposals.output if proposals else ()),
-    )
-    exact = Probe(model, spec, watched + held)
-    expected = _busiest(
-        [
-            exact(network_input(image, spec))
-            for image in read_all(files[:: len(files) // (3 * count) + 1])
-        ],
-        heads,
-        count,
-    )
+    """Return the harm that each layer does when it alone is in INT8, by the layer's name.
 
-    sensitivity = {}
+    Args:
+        model: An FP32 graph of batch 1, with the recipe's gains applied.
+        files: The calibration images, of which a few are used.
+    """
+    heads = [_WatchedHead(spec.decode, *spec.decode.tensors[:2])]
+    proposal_tensors: list[str] = []
+    if spec.two_stage:
+        node = next(node for node in model.graph.node if node.op_type == PROPOSALS)
+        heads.append(_WatchedHead(spec.two_stage.proposals, *node.input[:2]))
+        proposal_tensors = list(node.output)
+    watched = [name for head in heads for name in (head.class_tensor, head.box_tensor)]
+
+    count = int(np.clip(_BUDGET_MACS / sum(layer.macs for layer in layers), 1, _MOST_IMAGES))
+    stride = len(files) // (_CANDIDATES_PER_IMAGE * count) + 1
+    fp32 = Probe(model, spec, watched + proposal_tensors)
+    runs = [fp32(network_input(image, spec)) for image in read_all(files[::stride])]
+    # An image with no objects says little about any layer, so the busiest are kept.
+    runs.sort(key=lambda run: np.square(heads[0].scores(run)).sum(), reverse=True)
+    del runs[count:]
+
+    harm = {}
     with progress_bar() as bar:
         for layer in bar.track(layers, description="Ranking the layers"):
             others = tuple(other.name for other in layers if other is not layer)
-            alone = insert_qdq(model, replace(recipe, fp16_layers=others))
-            trial = _with_inputs(
-                alone, held
-            )  # Other proposals would give rows that cannot be compared.
-            probe = Probe(trial, replace(spec, precision="int8"), watched)
-            results = (
-                probe({value.name: row[value.name] for value in trial.graph.input})
-                for row in expected
-            )
-            sensitivity[layer.name] = sum(
-                _distortion(decode, [row[n] for n in names], [result[n] for n in names])
-                for row, result in zip(expected, results, strict=True)
-                for decode, names in heads
-            )
-    return sensitivity
-
-
-def _busiest(
-    rows: list[Tensors], heads: list[tuple[Decode, tuple[str, ...]]], count: int
-) -> list[Tensors]:
-    """An image with no objects says little about any layer."""
-    decode, (scores, _) = heads[0]
-    return sorted(rows, key=lambda row: -np.square(_scores(decode, row[scores])).sum())[:count]
+            trial = insert_qdq(model, replace(recipe, fp16_layers=others))
+            # It is fed FP32's proposals: its own would give rows that cannot be compared.
+            trial = _with_inputs(trial, proposal_tensors)
+            int8 = Probe(trial, replace(spec, precision="int8"), watched)
+            harm[layer.name] = 0.0
+            for expected in runs:
+                actual = int8({value.name: expected[value.name] for value in trial.graph.input})
+                harm[layer.name] += sum(head.distortion(expected, actual) for head in heads)
+    return harm
 
 
 def _with_inputs(model: ModelProto, tensors: list[str]) -> ModelProto:
     """Make inner tensors inputs of the graph."""
-    declared = [value for value in model.graph.value_info if value.name in tensors]
-    result = rebuilt(model, [node for node in model.graph.node if node.output[0] not in tensors])
-    result.graph.input.extend(declared)
+    op = GraphEditor(model)
+    for node in model.graph.node:
+        if node.output[0] not in tensors:
+            op.keep(node)
+    result = op.finish()
+    result.graph.input.extend(value for value in model.graph.value_info if value.name in tensors)
     return result
-
-
-def _scores(decode: Decode, values: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(values / 2) if decode.levels else values
-
-
-def _distortion(decode: Decode, expected: list[np.ndarray], actual: list[np.ndarray]) -> float:
-    """The squared change of the scores, and of the high-scoring boxes in units of their size."""
-    before, after = _scores(decode, expected[0]), _scores(decode, actual[0])
-    shift = (actual[1] - expected[1]).reshape(*before.shape[:2], -1, 4) * np.array(
-        decode.coder.stds
-    )
-    return float(
-        np.square(after - before).sum() + 10 * (np.square(before) * np.square(shift).sum(3)).sum()
-    )

@@ -16,11 +16,14 @@ from edgedet.spec import Preprocess, upgrade_preprocess
 
 FORMAT_VERSION = 1
 _MARK = "edgedet_calibration"  # The key of the format's version.
+_HEAD_BYTES = 100  # That key is the first, so it lies within these.
 _MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table:
+class CalibrationTable:
+    """Its fields are the keys of the JSON file."""
+
     model: str  # A digest of the weights, the architecture and the classes.
     preprocess: Preprocess
     data: str  # A digest of the images and labels.
@@ -31,13 +34,15 @@ class Table:
 
 
 def is_table(path: PathLike) -> bool:
+    """Whether a path is a calibration table, and not a dataset's JSON file or anything else."""
     if Path(path).suffix.lower() != ".json" or not Path(path).is_file():
         return False
     with open(path, "rb") as file:
-        return _MARK.encode() in file.read(100)
+        return _MARK.encode() in file.read(_HEAD_BYTES)
 
 
-def write_table(path: PathLike, table: Table) -> None:
+def write_table(path: PathLike, table: CalibrationTable) -> None:
+    """Write a table atomically, with a checksum that shows any later edit."""
     plain = asdict(table)
     with atomic_write(path) as temporary:
         text = _layout({_MARK: FORMAT_VERSION, "checksum": digest(plain), **plain})
@@ -52,7 +57,8 @@ def _layout(value: object, indent: str = "") -> str:
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 
-def read_table(path: PathLike) -> Table:
+def read_table(path: PathLike) -> CalibrationTable:
+    """Read a table. One that is damaged, edited or too new raises an `EdgedetError`."""
     file = require_file(path, "calibration table")
     try:
         require(file.stat().st_size <= _MAX_BYTES, "it is far too large")
@@ -69,7 +75,7 @@ def read_table(path: PathLike) -> Table:
         require(stated == digest(plain), "it has changed since its accuracy was measured")
         if isinstance(plain.get("preprocess"), dict):
             upgrade_preprocess(plain["preprocess"])
-        return from_plain(Table, plain, "table")
+        return from_plain(CalibrationTable, plain, "table")
     except (ValueError, RecursionError) as problem:
         raise EdgedetError(
             f"{file} is not a sound calibration table: {problem}.\nMake it again with --calib."

@@ -74,7 +74,7 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
 
         graph = for_cpu(graph)
     elif widen:
-        from edgedet.graph.cpu_int8 import to_float32
+        from edgedet.graph.half import to_float32
 
         graph = to_float32(graph)
     if has_our_nodes:

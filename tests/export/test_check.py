@@ -1,7 +1,6 @@
 """The parity check fails on seeded faults in every precision, and passes sound exports."""
 
 import itertools
-import os
 import random
 from dataclasses import replace
 from functools import cache, partial
@@ -17,6 +16,7 @@ from edgedet.engine.onnx_check import run_onnx
 from edgedet.errors import EdgedetError
 from edgedet.export import check
 from edgedet.export.api import export_model
+from edgedet.export.reference import run_reference
 from edgedet.formats.model_file import read_spec
 from edgedet.graph.nodes import with_nms
 from edgedet.media.images import write_image
@@ -27,9 +27,6 @@ from edgedet.runtime.parity.check import ParityError, check_parity, probe_image
 
 PRECISIONS = ("fp32", "fp16", "int8")
 MODES = ("runtime", "plugin", "onnx")
-OPT_IN = pytest.mark.skipif(
-    not os.environ.get("EDGEDET_TEST_ALL_EXPORTS"), reason="EDGEDET_TEST_ALL_EXPORTS is not set"
-)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +47,7 @@ def export(source, path, precision, pictures, **options):
 def reference_of(source):
     loaded = load_model(*source)
     model = loaded.model.requires_grad_(False)
-    return check.run_reference(model, loaded.classes, model.config.preprocess())
+    return run_reference(model, loaded.classes, model.config.preprocess())
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +84,7 @@ def fault_cases():
         ["retinanet", "faster-rcnn"], PRECISIONS, MODES
     ):
         quick = nms == "runtime" or (family, precision) == ("retinanet", "fp16")
-        yield pytest.param(family, precision, nms, marks=() if quick else OPT_IN)
+        yield pytest.param(family, precision, nms, marks=() if quick else pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(("family", "precision", "nms"), list(fault_cases()))
@@ -126,13 +123,13 @@ def test_real_fp16_arithmetic_passes(tmp_path, family):
     """A CPU's ONNX Runtime may compute an FP16 file in FP32. PyTorch's half layers do not."""
     loaded = load_model(*tiny_checkpoint(tmp_path, family))
     model, preprocess = loaded.model.requires_grad_(False), loaded.model.config.preprocess()
-    reference = check.run_reference(model, loaded.classes, preprocess)
+    reference = run_reference(model, loaded.classes, preprocess)
     for layer in model.modules():
         if isinstance(layer, (torch.nn.Conv2d, torch.nn.Linear)):
             layer.half().register_forward_pre_hook(lambda _, inputs: inputs[0].half())
             layer.register_forward_hook(lambda _, inputs, output: output.float())
     model.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-    runs = check.run_reference(model, loaded.classes, preprocess).runs
+    runs = run_reference(model, loaded.classes, preprocess).runs
     assert check_parity(reference, replace(reference.spec, precision="fp16"), lambda *_: runs)
     with pytest.raises(ParityError, match="FP32 allows"):
         check_parity(reference, reference.spec, lambda *_: runs)
@@ -174,7 +171,9 @@ def sound_cases():
     cases = list(itertools.product(FAMILIES, forms))
     random.Random(0).shuffle(cases)
     for seed, (family, (precision, form)) in enumerate(cases):
-        yield pytest.param(family, precision, form, seed, marks=() if seed < 2 else OPT_IN)
+        yield pytest.param(
+            family, precision, form, seed, marks=() if seed < 2 else pytest.mark.exhaustive
+        )
 
 
 @pytest.mark.parametrize(("family", "precision", "form", "seed"), list(sound_cases()))

@@ -58,7 +58,7 @@ def test_ranges_that_are_too_narrow_break_the_budget(
     write_table("narrow.json", replace(table, recipe=replace(table.recipe, ranges=ranges)))
     options = Int8Options(table="narrow.json")
     # The export's own check would refuse this file before its AP could be measured.
-    monkeypatch.setattr("edgedet.export.api.check_file", lambda *arguments: "Not checked.")
+    monkeypatch.setattr("edgedet.export.from_graph.check_file", lambda *arguments: "Not checked.")
     export_model(PRESET, CHECKPOINT, "m.onnx", precision="int8", int8=options)
     assert fp32_points - points_of("m.onnx", demo_data) > BUDGET
 

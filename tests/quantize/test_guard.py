@@ -5,9 +5,9 @@ import pytest
 from edgedet.errors import EdgedetError
 from edgedet.quantize.accuracy import Accuracy
 from edgedet.quantize.guard import meet_budget
-from edgedet.quantize.placement import Layer, Recipe
+from edgedet.quantize.placement import QuantizableLayer, Recipe
 
-LAYERS = [Layer(str(number), None, 10, None) for number in range(100)]
+LAYERS = [QuantizableLayer(str(number), None, 10, None) for number in range(100)]
 
 
 def kept(drop, error=0.0, shift=0.0):
