@@ -1,4 +1,4 @@
-"""The settings that all dense heads share, and those of a two-stage model's RoI head."""
+"""The settings that heads share, and those of a two-stage model's RoI head."""
 
 from __future__ import annotations
 
@@ -7,27 +7,68 @@ from typing import Literal
 
 from edgedet import spec
 from edgedet.config.objective import BoxLoss, ClassLoss
-from edgedet.config.parts import Anchors, BoxCoder, Norm
+from edgedet.config.parts import Anchors, BoxCoder, Norm, PartSettings
 from edgedet.records import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseSettings:
-    """Each dense head extends this in its own file."""
+class HeadSettings(PartSettings):
+    """What a model needs to know of any head."""
 
-    type: str
     num_classes: int
     in_channels: int | None = None  # The neck's, if left out.
+
+    def __post_init__(self) -> None:
+        require(self.num_classes >= 1, "num_classes must be 1 or more")
+
+    @property
+    def level_strides(self) -> tuple[int, ...]:
+        """The stride of each map that the head reads. Empty if it takes any maps."""
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridSettings(HeadSettings):
+    """Of a head that predicts at every cell of its maps."""
+
     feat_channels: int = 256
-    anchor_generator: Anchors
-    bbox_coder: BoxCoder = BoxCoder()
-    reg_decoded_bbox: bool = False
     loss_cls: ClassLoss = ClassLoss()
     loss_bbox: BoxLoss = BoxLoss(type="SmoothL1Loss", beta=1 / 9)
     conv_cfg: None = None
 
+
+@dataclass(frozen=True, kw_only=True)
+class DenseSettings(GridSettings):
+    """Of a head with anchors. Each such head extends this in its own file."""
+
+    anchor_generator: Anchors
+    bbox_coder: BoxCoder = BoxCoder()
+    reg_decoded_bbox: bool = False
+
+    @property
+    def level_strides(self) -> tuple[int, ...]:
+        return self.anchor_generator.strides
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointSettings(GridSettings):
+    """Of a head with one point in each cell, and no anchors."""
+
+    strides: tuple[int, ...]
+    center_offset: float = 0.5  # Where the point lies in its cell, in strides.
+    loss_bbox: BoxLoss = BoxLoss(type="GIoULoss")
+    # Accepted so that options can put this head in the place of one with anchors.
+    anchor_generator: None = None
+    bbox_coder: None = None
+    reg_decoded_bbox: Literal[True] = True
+
     def __post_init__(self) -> None:
-        require(self.num_classes >= 1, "num_classes must be 1 or more")
+        super().__post_init__()
+        require(self.strides and min(self.strides) > 0, "strides must be above 0")
+
+    @property
+    def level_strides(self) -> tuple[int, ...]:
+        return self.strides
 
 
 @dataclass(frozen=True, kw_only=True)

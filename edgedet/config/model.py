@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from edgedet.config import parts
-from edgedet.config.heads import DenseSettings, RoiHeadSettings
+from edgedet.config.heads import HeadSettings, RoiHeadSettings
 from edgedet.config.objective import TrainRules
 from edgedet.errors import EdgedetError
 from edgedet.spec import Preprocess, Size
@@ -33,12 +33,14 @@ class InputRules:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """`head`, `test` and `train` are the first stage's, which in most models is the only one."""
+
     family: str
     preprocessor: parts.Preprocessor
     input: InputRules
-    backbone: parts.ResNet | parts.TimmBackbone
-    neck: parts.Fpn | parts.DilatedEncoder | None
-    head: DenseSettings
+    backbone: parts.BackboneSettings
+    neck: parts.PartSettings | None
+    head: HeadSettings
     test: parts.TestRules
     train: TrainRules
     second: SecondStage | None

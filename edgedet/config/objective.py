@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from edgedet.config.parts import PartSettings
 from edgedet.records import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaxIouAssigner:
-    type: Literal["MaxIoUAssigner"] = "MaxIoUAssigner"
+class MaxIouSettings(PartSettings):
+    """Of the default assigner, which is also that of every RoI stage."""
+
+    type: str = "MaxIoUAssigner"
     pos_iou_thr: float
     neg_iou_thr: float
     min_pos_iou: float = 0.0
@@ -19,35 +22,6 @@ class MaxIouAssigner:
     gt_max_assign_all: Literal[True] = True
     ignore_wrt_candidates: Literal[True] = True
     gpu_assign_thr: object = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class AtssAssigner:
-    type: Literal["ATSSAssigner"]
-    topk: int
-    ignore_iof_thr: float = -1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class UniformAssigner:
-    type: Literal["UniformAssigner"]
-    pos_ignore_thr: float
-    neg_ignore_thr: float
-    match_times: int = 4
-    ignore_iof_thr: float = -1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class AlignedAssigner:
-    """Gives each box the `topk` anchors inside it with the best score**alpha * IoU**beta."""
-
-    type: Literal["AlignedAssigner"]
-    topk: int = 13
-    alpha: float = 1.0
-    beta: float = 6.0
-
-
-Assigner = MaxIouAssigner | AtssAssigner | UniformAssigner | AlignedAssigner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +42,7 @@ class RandomSampler:
 class TrainRules:
     """A head's `train_cfg`."""
 
-    assigner: Assigner = MaxIouAssigner(pos_iou_thr=0.5, neg_iou_thr=0.4)
+    assigner: PartSettings = MaxIouSettings(pos_iou_thr=0.5, neg_iou_thr=0.4)
     sampler: PseudoSampler | RandomSampler = PseudoSampler()
     allowed_border: float = -1.0
     pos_weight: Literal[-1, 0, 1] = -1
@@ -78,7 +52,7 @@ class TrainRules:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassLoss:
-    type: Literal["CrossEntropyLoss", "FocalLoss", "QualityFocalLoss"] = "CrossEntropyLoss"
+    type: str = "CrossEntropyLoss"  # A key of `models.losses.CLASS_LOSSES`.
     use_sigmoid: bool | None = None
     gamma: float = 2.0
     alpha: float = 0.25
@@ -89,9 +63,7 @@ class ClassLoss:
 
 @dataclass(frozen=True, kw_only=True)
 class BoxLoss:
-    type: Literal["L1Loss", "SmoothL1Loss", "IoULoss", "GIoULoss", "DIoULoss", "CIoULoss"] = (
-        "L1Loss"
-    )
+    type: str = "L1Loss"  # A key of `models.losses.BOX_LOSSES`.
     beta: float = 1.0
     eps: float = 1e-6
     loss_weight: float = 1.0

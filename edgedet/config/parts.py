@@ -16,6 +16,13 @@ from edgedet.spec import Quad, Triple
 
 
 @dataclass(frozen=True, kw_only=True)
+class PartSettings:
+    """The base of the settings of a backbone, neck, head or assigner, which stand beside it."""
+
+    type: str  # The part's key in its table, such as `HEADS`.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Norm:
     type: Literal["BN", "SyncBN", "GN"] = "BN"
     requires_grad: bool = True
@@ -32,85 +39,8 @@ class Pretrained:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResNet:
-    type: Literal["ResNet", "ResNeXt"]
-    depth: Literal[18, 34, 50, 101, 152]
-    groups: int = 1
-    base_width: int = 4
-    num_stages: Literal[1, 2, 3, 4] = 4
-    strides: tuple[int, ...] = (1, 2, 2, 2)
-    dilations: tuple[int, ...] = (1, 1, 1, 1)
-    out_indices: tuple[int, ...] = (0, 1, 2, 3)
-    style: Literal["pytorch", "caffe"] = "pytorch"
-    frozen_stages: int = -1
-    norm_cfg: Norm = Norm()
-    norm_eval: bool = True
-    zero_init_residual: bool = True
-    init_cfg: Pretrained | None = None
-    in_channels: Literal[3] = 3
-    base_channels: Literal[64] = 64
-    deep_stem: Literal[False] = False
-    avg_down: Literal[False] = False
-    dcn: None = None
-    plugins: None = None
-    conv_cfg: None = None
-    stage_with_dcn: object = None
-    with_cp: object = None
-
-    def __post_init__(self) -> None:
-        require(self.norm_cfg.type != "GN", "norm_cfg.type cannot be 'GN'")
-        require(self.groups == 1 or self.depth >= 50, "groups need a depth of 50 or more")
-        per_stage = len(self.strides) == len(self.dilations) == self.num_stages
-        require(per_stage, "strides and dilations need one value for each stage")
-        exist = all(0 <= index < self.num_stages for index in self.out_indices)
-        require(self.out_indices and exist, "out_indices must name stages that exist")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TimmBackbone:
-    """Any timm model that gives feature maps. `frozen_stages` of them stay fixed, finest first."""
-
-    type: Literal["TimmBackbone"]
-    model_name: str
-    out_indices: tuple[int, ...]
-    pretrained: bool = True
-    frozen_stages: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Upsample:
-    mode: Literal["nearest"] = "nearest"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fpn:
-    type: Literal["FPN"]
-    in_channels: tuple[int, ...] | None = None  # The backbone's, if left out.
-    out_channels: int
-    num_outs: int
-    start_level: int = 0
-    end_level: int = -1
-    add_extra_convs: Literal[False, True, "on_input", "on_lateral", "on_output"] = False
-    relu_before_extra_convs: bool = False
-    no_norm_on_lateral: bool = False
-    norm_cfg: Norm | None = None
-    upsample_cfg: Upsample = Upsample()
-    conv_cfg: None = None
-    act_cfg: None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class DilatedEncoder:
-    type: Literal["DilatedEncoder"]
-    in_channels: int | None = None
-    out_channels: int
-    block_mid_channels: int
-    num_residual_blocks: int
-    block_dilations: tuple[int, ...] = (2, 4, 6, 8)  # Fixed at these in early releases.
-
-    def __post_init__(self) -> None:
-        enough = len(self.block_dilations) >= self.num_residual_blocks
-        require(enough, "block_dilations needs one value for each block")
+class BackboneSettings(PartSettings):
+    init_cfg: Pretrained | None = None  # The weights that training starts from.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,10 @@ def keep_classes(model: Model, classes: tuple[str, ...], wanted: Sequence[str]) 
     if model.roi_head is not None:  # Its softmax needs every class, so the cut comes after that.
         model.roi_head.reported = rows
         return names
+    if len(classes) > 1 and not model.class_layers():
+        raise EdgedetError(
+            f"{model.config.head.type} names no class layers, so it cannot be cut to some classes."
+        )
     layer: Any
     for layer, groups, _ in model.class_layers():
         for kind in ("weight", "bias"):

@@ -13,16 +13,15 @@ from torch import Tensor, nn
 from edgedet import __version__
 from edgedet.export.packed_head import PackedHead, can_pack
 from edgedet.models.detector import Model
-from edgedet.models.heads import RetinaHead
+from edgedet.models.heads.retina import RetinaHead
 from edgedet.spec import ModelSpec, Preprocess
 
 
 @torch.no_grad()
 def describe_export(model: Model, classes: tuple[str, ...], preprocess: Preprocess) -> ModelSpec:
     """Return the spec of the model in FP32 at batch 1."""
-    images = torch.empty(
-        0, 3, *preprocess.canvas
-    )  # A batch of none gives the maps' sizes for free.
+    # A batch of no images gives the maps' sizes for free.
+    images = torch.empty(0, 3, *preprocess.canvas)
     decode, two_stage = model.describe(model.levels(images, model.features(images)))
     return ModelSpec(
         classes=classes,
@@ -35,7 +34,7 @@ def describe_export(model: Model, classes: tuple[str, ...], preprocess: Preproce
 
 
 class Network(nn.Module):
-    """Gives the dense head's outputs, and then the maps that a second stage reads."""
+    """Gives the head's outputs, and then the maps that a second stage reads."""
 
     def __init__(self, model: Model, spec: ModelSpec, *, pack: bool) -> None:
         super().__init__()

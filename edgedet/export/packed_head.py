@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgedet.models.heads import DenseHead, RetinaHead
-from edgedet.models.heads.dense import Outputs
+from edgedet.models.heads.base import Head, Outputs
+from edgedet.models.heads.retina import RetinaHead
 from edgedet.spec import Level
 
 
-def can_pack(head: DenseHead, levels: tuple[Level, ...]) -> bool:
+def can_pack(head: Head, levels: tuple[Level, ...]) -> bool:
     """A GroupNorm would mix the levels' statistics, and a head's subclass may tell them apart."""
     mixes = any(isinstance(layer, nn.GroupNorm) for layer in head.modules())
     return type(head) is RetinaHead and not mixes and len(levels) > 2
@@ -56,9 +56,12 @@ class PackedHead(nn.Module):
         return tuple(head.join(per_level) for per_level in results)
 
     def _pack(self, maps: list[Tensor]) -> Tensor:
-        ends = [self.height, *(rows.start for rows, _ in self.places[2:]), self.height]
-        parts: list[Tensor] = []
-        for x, (rows, columns), end in zip(maps, self.places, ends, strict=True):
-            sides = (1, self.column_width - 1 - (columns.stop - columns.start)) if parts else (0, 0)
-            parts.append(F.pad(x, (*sides, 0, end - rows.stop)))
-        return torch.cat([parts[0], torch.cat(parts[1:], 2)], 3)
+        left, *column = maps
+        left = F.pad(left, (0, 0, 0, self.height - self.places[0][0].stop))
+        # Each map of the column is padded down to where the next begins, and has a gap on its left.
+        ends = [*(rows.start for rows, _ in self.places[2:]), self.height]
+        padded = []
+        for x, (rows, columns), end in zip(column, self.places[1:], ends, strict=True):
+            right = self.column_width - 1 - (columns.stop - columns.start)
+            padded.append(F.pad(x, (1, right, 0, end - rows.stop)))
+        return torch.cat([left, torch.cat(padded, 2)], 3)

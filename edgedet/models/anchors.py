@@ -42,7 +42,10 @@ def base_anchors(settings: Anchors, level: int) -> tuple[Quad, ...]:
 
 @dataclass(frozen=True)
 class AnchorGrid:
+    """All of an image's anchors. A head with none has a square of one stride around each point."""
+
     boxes: Tensor  # (N, 4).
+    strides: Tensor  # (N,): of each anchor's level.
     origins: Tensor  # (N, 2): the y and x of each anchor's cell.
     counts: tuple[int, ...]  # Anchors in each level.
     finest_stride: int
@@ -59,13 +62,19 @@ class AnchorGrid:
 
 @lru_cache(maxsize=32)
 def anchor_grid(levels: tuple[Level, ...], device: torch.device) -> AnchorGrid:
-    boxes, origins = [], []
+    """Return the anchors of these levels. The result is shared: do not change it."""
+    boxes, origins, strides = [], [], []
     for level in levels:
         rows, columns = (torch.arange(level.grid[i]) * float(level.stride[i]) for i in (0, 1))
         cells = torch.cartesian_prod(rows, columns)
         base = torch.tensor(level.base_anchors)
         boxes.append((cells[:, None, [1, 0, 1, 0]] + base).reshape(-1, 4))
         origins.append(cells.repeat_interleave(len(base), 0))
-    counts = tuple(level.count for level in levels)
-    finest = min(min(level.stride) for level in levels)
-    return AnchorGrid(torch.cat(boxes).to(device), torch.cat(origins).to(device), counts, finest)
+        strides.append(torch.full((level.count,), float(min(level.stride))))
+    return AnchorGrid(
+        boxes=torch.cat(boxes).to(device),
+        strides=torch.cat(strides).to(device),
+        origins=torch.cat(origins).to(device),
+        counts=tuple(level.count for level in levels),
+        finest_stride=min(min(level.stride) for level in levels),
+    )

@@ -1,23 +1,96 @@
-"""Which anchor learns which box, for a whole batch at once and with no wait for the host.
+"""Which anchor or point learns which box, for a whole batch at once and with no wait for the host.
 
-Each assigner returns (B, N) int64: the index of an anchor's box, or BACKGROUND, or IGNORED.
+B is the number of images, N of anchors or points, G of boxes and C of classes. A new assigner is
+a class and a row in `ASSIGNERS`.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
 import torch
 from torch import Tensor
 
-from edgedet.config import objective
+from edgedet.config.objective import MaxIouSettings
+from edgedet.config.parts import PartSettings
 from edgedet.models import boxes
 from edgedet.models.anchors import AnchorGrid
 from edgedet.models.batch import Targets
+from edgedet.spec import Coder
 
 BACKGROUND = -1
 IGNORED = -2
+INSIDE_MARGIN = 0.01  # Pixels by which ATSS wants an anchor's centre inside a box.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidates:
+    """What an assigner chooses from, and what the model now predicts there."""
+
+    grid: AnchorGrid
+    usable: Tensor  # (B, N) bool: false in a batch's padding.
+    logits: Tensor  # (B, N, C).
+    regression: Tensor  # (B, N, 4): deltas, or finished boxes if there is no `coder`.
+    coder: Coder | None
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        """The (B, N, 4) float32 boxes. Only the assigners that read them pay for decoding."""
+        if self.coder is None:
+            return self.regression.float()
+        return boxes.decode(self.coder, self.grid.boxes, self.regression)
+
+
+class Pairs(NamedTuple):
+    """The anchors to regress. Each is (B, M), and an anchor may be in several pairs."""
+
+    anchor: Tensor
+    box: Tensor
+    weight: Tensor
+
+
+@dataclass(frozen=True)
+class Assignment:
+    matched: Tensor  # (B, N) int64: the index of an anchor's box, or BACKGROUND, or IGNORED.
+    # (B, N): the score that a matched anchor should learn, which also weights its box loss.
+    quality: Tensor | None = None
+    pairs: Pairs | None = None  # By default, each matched anchor with its box.
+
+
+class Assigner(ABC):
+    """Built from its `Settings`, and called without gradients on each batch."""
+
+    Settings: ClassVar[type[PartSettings]]
+    needs_anchors: ClassVar[bool] = False  # Whether it compares boxes with the anchors' shapes.
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment: ...
+
+    def unmatchable(self, best_iou: Tensor, holds_centre: Tensor) -> Tensor:
+        """Return which boxes can never get an anchor, for the report before training.
+
+        Args:
+            best_iou: (G,), each box's IoU with its best anchor.
+            holds_centre: (G,) bool, whether any anchor's centre is inside it.
+        """
+        return best_iou <= 0
+
+
+def resolve_by_iou(shortlist: Tensor, overlaps: Tensor, chosen: Tensor, count: int) -> Tensor:
+    """Give each of `count` anchors the box of highest IoU that chose it. Inputs are (B, G, K)."""
+    table = overlaps.new_full((*overlaps.shape[:2], count), -1)
+    best, nearest = table.scatter_(2, shortlist, overlaps.masked_fill(~chosen, -1)).max(1)
+    return nearest.masked_fill(best < 0, BACKGROUND)
 
 
 def _outside_crowds(anchors: Tensor, usable: Tensor, targets: Targets, limit: float) -> Tensor:
+    """Return `usable` without the anchors of which a crowd covers more than the share `limit`."""
     if limit <= 0:
         return usable
     covered = boxes.intersection(targets.boxes[:, :, None], anchors[:, None])
@@ -26,7 +99,7 @@ def _outside_crowds(anchors: Tensor, usable: Tensor, targets: Targets, limit: fl
 
 
 def assign_max_iou(
-    rules: objective.MaxIouAssigner, anchors: Tensor, usable: Tensor, targets: Targets
+    rules: MaxIouSettings, anchors: Tensor, usable: Tensor, targets: Targets
 ) -> Tensor:
     """Match by IoU thresholds. `anchors` is (B, N, 4) or (1, N, 4), and `usable` is (B, N)."""
     usable = _outside_crowds(anchors, usable, targets, rules.ignore_iof_thr)
@@ -45,102 +118,157 @@ def assign_max_iou(
     return matched.masked_fill(~usable, IGNORED)
 
 
-def _resolve(candidates: Tensor, overlaps: Tensor, chosen: Tensor, count: int) -> Tensor:
-    """Give each of `count` anchors the box of highest IoU that chose it. Inputs are (B, G, K)."""
-    table = overlaps.new_full((*overlaps.shape[:2], count), -1)
-    best, nearest = table.scatter_(2, candidates, overlaps.masked_fill(~chosen, -1)).max(1)
-    return nearest.masked_fill(best < 0, BACKGROUND)
+class MaxIouAssigner(Assigner):
+    Settings = MaxIouSettings
+    needs_anchors = True
+
+    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+        anchors = candidates.grid.boxes[None]
+        return Assignment(assign_max_iou(self.settings, anchors, candidates.usable, targets))
+
+    def unmatchable(self, best_iou: Tensor, holds_centre: Tensor) -> Tensor:
+        rules = self.settings
+        return best_iou < (rules.min_pos_iou if rules.match_low_quality else rules.pos_iou_thr)
 
 
-def assign_atss(
-    rules: objective.AtssAssigner, grid: AnchorGrid, usable: Tensor, targets: Targets
-) -> Tensor:
-    """Of each level's anchors nearest to a box, take those with an IoU over their mean + std."""
-    usable = _outside_crowds(grid.boxes[None], usable, targets, rules.ignore_iof_thr)
-    points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]
-    distance = (boxes.centres(truth) - points).square().sum(-1)
-    distance.masked_fill_(~usable[:, None], torch.inf)
-    nearest, start = [], 0
-    for level in distance.split(list(grid.counts), 2):
-        nearest.append(level.topk(min(rules.topk, level.shape[2]), largest=False).indices + start)
-        start += level.shape[2]
-    candidates = torch.cat(nearest, 2)
-    exists = distance.gather(2, candidates).isfinite()
-    overlaps = boxes.iou(truth, grid.boxes[candidates])
-    count = exists.sum(2, keepdim=True)
-    mean = (overlaps * exists).sum(2, keepdim=True) / count
-    std = (((overlaps - mean).square() * exists).sum(2, keepdim=True) / (count - 1)).sqrt()
-    inside = boxes.depth_inside(points[candidates], truth) > 0.01
-    chosen = exists & inside & (overlaps >= mean + std) & targets.real[..., None]
-    return _resolve(candidates, overlaps, chosen, len(points)).masked_fill(~usable, IGNORED)
+@dataclass(frozen=True, kw_only=True)
+class AtssAssignerSettings(PartSettings):
+    topk: int
+    ignore_iof_thr: float = -1.0
 
 
-def assign_uniform(
-    rules: objective.UniformAssigner,
-    anchors: Tensor,
-    predicted: Tensor,
-    usable: Tensor,
-    targets: Targets,
-) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
-    """YOLOF's matching: each box takes its nearest anchors and its nearest predictions.
+class AtssAssigner(Assigner):
+    """Of each level's anchors nearest to a box, takes those with an IoU over their mean + std."""
 
-    Also returns the pairs to regress, as (B, M) anchors, boxes and weights: an anchor can be in
-    several of them.
+    Settings = AtssAssignerSettings
+    needs_anchors = True
+
+    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+        rules, grid, usable = self.settings, candidates.grid, candidates.usable
+        usable = _outside_crowds(grid.boxes[None], usable, targets, rules.ignore_iof_thr)
+        points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]
+        distance = (boxes.centres(truth) - points).square().sum(-1)
+        distance.masked_fill_(~usable[:, None], torch.inf)
+        nearest, start = [], 0
+        for level in distance.split(list(grid.counts), 2):
+            nearest.append(
+                level.topk(min(rules.topk, level.shape[2]), largest=False).indices + start
+            )
+            start += level.shape[2]
+        shortlist = torch.cat(nearest, 2)
+        exists = distance.gather(2, shortlist).isfinite()
+        overlaps = boxes.iou(truth, grid.boxes[shortlist])
+        count = exists.sum(2, keepdim=True)
+        mean = (overlaps * exists).sum(2, keepdim=True) / count
+        std = (((overlaps - mean).square() * exists).sum(2, keepdim=True) / (count - 1)).sqrt()
+        inside = boxes.depth_inside(points[shortlist], truth) > INSIDE_MARGIN
+        chosen = exists & inside & (overlaps >= mean + std) & targets.real[..., None]
+        matched = resolve_by_iou(shortlist, overlaps, chosen, len(points))
+        return Assignment(matched.masked_fill(~usable, IGNORED))
+
+    def unmatchable(self, best_iou: Tensor, holds_centre: Tensor) -> Tensor:
+        return ~holds_centre
+
+
+@dataclass(frozen=True, kw_only=True)
+class UniformSettings(PartSettings):
+    pos_ignore_thr: float
+    neg_ignore_thr: float
+    match_times: int = 4
+    ignore_iof_thr: float = -1.0
+
+
+class UniformAssigner(Assigner):
+    """YOLOF's matching: each box takes its nearest anchors and its nearest predictions."""
+
+    Settings = UniformSettings
+    needs_anchors = True
+
+    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+        rules, usable = self.settings, candidates.usable
+        anchors, predicted = candidates.grid.boxes, candidates.predicted
+
+        def nearest(shortlist: Tensor) -> Tensor:
+            a, b = (torch.cat([boxes.centres(x), boxes.sides(x)], -1) for x in (shortlist, truth))
+            cost = (
+                (a[:, :, None] - b[:, None])
+                .abs()
+                .sum(-1)
+                .masked_fill(~usable[..., None], torch.inf)
+            )
+            return cost.topk(min(rules.match_times, len(anchors)), dim=1, largest=False).indices
+
+        truth, count = targets.boxes, targets.boxes.shape[1]
+        anchor = torch.cat([nearest(predicted), nearest(anchors[None])], 2).flatten(1)
+        order = torch.arange(anchor.shape[1], device=anchor.device).expand_as(anchor)
+        box = order % count
+        real = targets.real.gather(1, box)
+        good = real & (boxes.iou(anchors[anchor], boxes.pick(truth, box)) >= rules.pos_ignore_thr)
+
+        overlaps = boxes.iou(truth[:, :, None], predicted[:, None]) * targets.real[..., None]
+        matched = torch.where(overlaps.amax(1) > rules.neg_ignore_thr, IGNORED, BACKGROUND)
+        clear = _outside_crowds(anchors[None], usable, targets, rules.ignore_iof_thr)
+        matched = matched.masked_fill(~clear, IGNORED)
+        # An anchor in several pairs takes its class from the last.
+        last = torch.full_like(matched, -1).scatter_reduce(1, anchor, order.where(real, -1), "amax")
+        verdict = box.masked_fill(~good, IGNORED).gather(1, last.clamp(min=0))
+        matched = torch.where(last >= 0, verdict, matched).masked_fill(~usable, IGNORED)
+        return Assignment(matched, pairs=Pairs(anchor=anchor, box=box, weight=good))
+
+    def unmatchable(self, best_iou: Tensor, holds_centre: Tensor) -> Tensor:
+        return best_iou < self.settings.pos_ignore_thr
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignedSettings(PartSettings):
+    topk: int = 13
+    alpha: float = 1.0
+    beta: float = 6.0
+
+
+class AlignedAssigner(Assigner):
+    """Gives each box the `topk` anchors inside it with the best score**alpha * IoU**beta.
+
+    A box's best anchor learns that box's best IoU as its score, and the others less. So scores
+    rank boxes by how well they fit, which is what NMS needs.
     """
 
-    def nearest(candidates: Tensor) -> Tensor:
-        a, b = (torch.cat([boxes.centres(x), boxes.sides(x)], -1) for x in (candidates, truth))
-        cost = (a[:, :, None] - b[:, None]).abs().sum(-1).masked_fill(~usable[..., None], torch.inf)
-        return cost.topk(min(rules.match_times, len(anchors)), dim=1, largest=False).indices
+    Settings = AlignedSettings
 
-    truth, count = targets.boxes, targets.boxes.shape[1]
-    anchor = torch.cat([nearest(predicted), nearest(anchors[None])], 2).flatten(1)
-    order = torch.arange(anchor.shape[1], device=anchor.device).expand_as(anchor)
-    box = order % count
-    real = targets.real.gather(1, box)
-    good = real & (boxes.iou(anchors[anchor], boxes.pick(truth, box)) >= rules.pos_ignore_thr)
+    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+        rules, grid = self.settings, candidates.grid
+        logits, predicted = candidates.logits, candidates.predicted
+        points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]
+        # A box thinner than the finest stride could fall between the cells, so widen its reach.
+        reach = boxes.sides(truth).clamp(min=1.5 * grid.finest_stride) / 2
+        middle = boxes.centres(truth)
+        inside = boxes.depth_inside(points, torch.cat([middle - reach, middle + reach], -1)) > 0
+        overlaps = boxes.iou(truth, predicted[:, None])
+        scores = boxes.pick(logits.float().sigmoid().transpose(1, 2), targets.labels)
+        fit = (scores.pow(rules.alpha) * overlaps.pow(rules.beta)).masked_fill_(~inside, -1)
+        fit, shortlist = fit.topk(min(rules.topk, len(points)), 2)
+        overlaps = overlaps.gather(2, shortlist)
+        chosen = (fit >= 0) & targets.real[..., None]
+        matched = resolve_by_iou(shortlist, overlaps, chosen, len(points))
 
-    overlaps = boxes.iou(truth[:, :, None], predicted[:, None]) * targets.real[..., None]
-    matched = torch.where(overlaps.amax(1) > rules.neg_ignore_thr, IGNORED, BACKGROUND)
-    clear = _outside_crowds(anchors[None], usable, targets, rules.ignore_iof_thr)
-    matched = matched.masked_fill(~clear, IGNORED)
-    # An anchor in several pairs takes its class from the last.
-    last = torch.full_like(matched, -1).scatter_reduce(1, anchor, order.where(real, -1), "amax")
-    verdict = box.masked_fill(~good, IGNORED).gather(1, last.clamp(min=0))
-    matched = torch.where(last >= 0, verdict, matched).masked_fill(~usable, IGNORED)
-    return matched, (anchor, box, good)
+        owner = matched.gather(1, shortlist.flatten(1)).view_as(shortlist)
+        chosen &= owner == torch.arange(owner.shape[1], device=owner.device)[:, None]
+        fit = fit * chosen
+        share = fit / fit.amax(2, keepdim=True).clamp(min=1e-30)
+        wanted = (share * (overlaps * chosen).amax(2, keepdim=True)).flatten(1)
+        quality = wanted.new_zeros(matched.shape).scatter_add_(1, shortlist.flatten(1), wanted)
+        crowded = (inside & targets.crowd[..., None]).any(1) & (matched == BACKGROUND)
+        return Assignment(matched.masked_fill(crowded, IGNORED), quality=quality)
 
 
-def assign_aligned(
-    rules: objective.AlignedAssigner,
-    grid: AnchorGrid,
-    logits: Tensor,
-    predicted: Tensor,
-    targets: Targets,
-) -> tuple[Tensor, Tensor]:
-    """Match by what the model predicts now. Also returns (B, N) scores for the matches to learn.
+# An assigner's `type` in a config -> its class.
+ASSIGNERS: dict[str, type[Assigner]] = {
+    "MaxIoUAssigner": MaxIouAssigner,
+    "ATSSAssigner": AtssAssigner,
+    "UniformAssigner": UniformAssigner,
+    "AlignedAssigner": AlignedAssigner,
+}
 
-    A box's best anchor learns that box's best IoU, and the others less. So scores rank boxes by
-    how well they fit, which is what NMS needs.
-    """
-    points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]
-    # A box thinner than the finest stride could fall between the cells, so widen its reach.
-    reach = boxes.sides(truth).clamp(min=1.5 * grid.finest_stride) / 2
-    middle = boxes.centres(truth)
-    inside = boxes.depth_inside(points, torch.cat([middle - reach, middle + reach], -1)) > 0
-    overlaps = boxes.iou(truth, predicted[:, None])
-    scores = boxes.pick(logits.float().sigmoid().transpose(1, 2), targets.labels)
-    fit = (scores.pow(rules.alpha) * overlaps.pow(rules.beta)).masked_fill_(~inside, -1)
-    fit, candidates = fit.topk(min(rules.topk, len(points)), 2)
-    overlaps = overlaps.gather(2, candidates)
-    chosen = (fit >= 0) & targets.real[..., None]
-    matched = _resolve(candidates, overlaps, chosen, len(points))
 
-    owner = matched.gather(1, candidates.flatten(1)).view_as(candidates)
-    chosen &= owner == torch.arange(owner.shape[1], device=owner.device)[:, None]
-    fit = fit * chosen
-    share = fit / fit.amax(2, keepdim=True).clamp(min=1e-30)
-    wanted = (share * (overlaps * chosen).amax(2, keepdim=True)).flatten(1)
-    quality = wanted.new_zeros(matched.shape).scatter_add_(1, candidates.flatten(1), wanted)
-    crowded = (inside & targets.crowd[..., None]).any(1) & (matched == BACKGROUND)
-    return matched.masked_fill(crowded, IGNORED), quality
+def build_assigner(settings: PartSettings) -> Assigner:
+    return ASSIGNERS[settings.type](settings)

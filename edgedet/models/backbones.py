@@ -1,16 +1,18 @@
-"""Backbones, built from timm's models. Each returns its feature maps, finest first."""
+"""Backbones: from images to feature maps. A new one is a class and a row in `BACKBONES`."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import timm
 from timm.models import resnet
 from torch import Tensor, nn
 
-from edgedet.config import parts
+from edgedet.config.parts import BackboneSettings, Norm
 from edgedet.errors import EdgedetError
+from edgedet.records import require
 
 _DEPTHS = {
     18: (2, 2, 2, 2),
@@ -22,23 +24,61 @@ _DEPTHS = {
 
 
 class Backbone(nn.Module):
-    channels: list[int]
+    """Built from its `Settings`. Takes (B, 3, H, W) images, and returns maps, finest first."""
 
-    def _fixed_statistics(self) -> list[nn.Module]:
+    Settings: ClassVar[type[BackboneSettings]]
+    channels: list[int]  # Of each map.
+
+    def fixed_statistics(self) -> list[nn.Module]:
         """Return the modules whose batch norms keep their stored statistics in training."""
-        raise NotImplementedError
+        return []
 
     def train(self, mode: bool = True) -> Backbone:
         super().train(mode)
-        for module in self._fixed_statistics():
+        for module in self.fixed_statistics():
             module.eval()
         return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetSettings(BackboneSettings):
+    depth: Literal[18, 34, 50, 101, 152]
+    groups: int = 1
+    base_width: int = 4
+    num_stages: Literal[1, 2, 3, 4] = 4
+    strides: tuple[int, ...] = (1, 2, 2, 2)
+    dilations: tuple[int, ...] = (1, 1, 1, 1)
+    out_indices: tuple[int, ...] = (0, 1, 2, 3)
+    style: Literal["pytorch", "caffe"] = "pytorch"
+    frozen_stages: int = -1
+    norm_cfg: Norm = Norm()
+    norm_eval: bool = True
+    zero_init_residual: bool = True
+    in_channels: Literal[3] = 3
+    base_channels: Literal[64] = 64
+    deep_stem: Literal[False] = False
+    avg_down: Literal[False] = False
+    dcn: None = None
+    plugins: None = None
+    conv_cfg: None = None
+    stage_with_dcn: object = None
+    with_cp: object = None
+
+    def __post_init__(self) -> None:
+        require(self.norm_cfg.type != "GN", "norm_cfg.type cannot be 'GN'")
+        require(self.groups == 1 or self.depth >= 50, "groups need a depth of 50 or more")
+        per_stage = len(self.strides) == len(self.dilations) == self.num_stages
+        require(per_stage, "strides and dilations need one value for each stage")
+        exist = all(0 <= index < self.num_stages for index in self.out_indices)
+        require(self.out_indices and exist, "out_indices must name stages that exist")
 
 
 class ResNet(Backbone):
     """ResNet and ResNeXt, with MMDetection's strides, dilations and frozen stages."""
 
-    def __init__(self, settings: parts.ResNet) -> None:
+    Settings = ResNetSettings
+
+    def __init__(self, settings: ResNetSettings) -> None:
         super().__init__()
         self.settings, norm = settings, settings.norm_cfg
         block: Any = resnet.Bottleneck if settings.depth >= 50 else resnet.BasicBlock
@@ -71,7 +111,7 @@ class ResNet(Backbone):
         count = self.settings.frozen_stages
         return [self.conv1, self.bn1, *self._stages()[:count]] if count >= 0 else []
 
-    def _fixed_statistics(self) -> list[nn.Module]:
+    def fixed_statistics(self) -> list[nn.Module]:
         return list(self.children()) if self.settings.norm_eval else self._frozen()
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -95,8 +135,21 @@ def _set_strides(stage: Any, stride: int, dilation: int, style: str) -> None:
                 block.downsample[0].stride = (stride, stride)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TimmSettings(BackboneSettings):
+    """Any timm model that gives feature maps. `frozen_stages` of them stay fixed, finest first."""
+
+    model_name: str
+    out_indices: tuple[int, ...]
+    pretrained: bool = True
+    frozen_stages: int = 0
+    init_cfg: None = None  # `pretrained` takes its place.
+
+
 class TimmBackbone(Backbone):
-    def __init__(self, settings: parts.TimmBackbone) -> None:
+    Settings = TimmSettings
+
+    def __init__(self, settings: TimmSettings) -> None:
         super().__init__()
         # A name with a source, such as "hf-hub:", would make timm fetch a model's definition.
         if ":" in settings.model_name or not timm.is_model(settings.model_name):
@@ -116,15 +169,23 @@ class TimmBackbone(Backbone):
             ]
             # Only the outermost: fusing a norm takes away the modules inside it.
             self.frozen = [n for n in (*before, last) if n.rpartition(".")[0] not in before]
-        for module in self._fixed_statistics():
+        for module in self.fixed_statistics():
             module.requires_grad_(False)
 
-    def _fixed_statistics(self) -> list[nn.Module]:
+    def fixed_statistics(self) -> list[nn.Module]:
         return [self.net.get_submodule(name) for name in self.frozen]
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return self.net(x)
 
 
-def build_backbone(settings: parts.ResNet | parts.TimmBackbone) -> Backbone:
-    return ResNet(settings) if isinstance(settings, parts.ResNet) else TimmBackbone(settings)
+# A backbone's `type` in a config -> its class.
+BACKBONES: dict[str, type[Backbone]] = {
+    "ResNet": ResNet,
+    "ResNeXt": ResNet,
+    "TimmBackbone": TimmBackbone,
+}
+
+
+def build_backbone(settings: BackboneSettings) -> Backbone:
+    return BACKBONES[settings.type](settings)

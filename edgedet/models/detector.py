@@ -1,4 +1,4 @@
-"""A detector: a backbone, a neck, a dense head and, in a two-stage model, a RoI head."""
+"""A detector: a backbone, a neck, a head and, in a two-stage model, a RoI head."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
 from edgedet.models.backbones import build_backbone
 from edgedet.models.batch import Targets
-from edgedet.models.heads import HEADS, DenseHead
-from edgedet.models.necks import build_neck, check_channels
+from edgedet.models.heads import HEADS
+from edgedet.models.heads.base import ClassLayer, Head
+from edgedet.models.layers import check_channels
+from edgedet.models.necks import NECKS
 from edgedet.models.postprocess import Boxes, postprocess, propose
 from edgedet.models.roi_head import Pool, RoiHead
 from edgedet.runtime.letterbox import letterbox
@@ -28,15 +30,17 @@ class Model(nn.Module):
         super().__init__()
         self.config = config
         self.backbone = build_backbone(config.backbone)
-        self.neck = build_neck(config.neck, self.backbone.channels) if config.neck else None
+        self.neck = (
+            NECKS[config.neck.type](config.neck, self.backbone.channels) if config.neck else None
+        )
         channels = (self.neck or self.backbone).channels
         self.head_name = "rpn_head" if config.second else "bbox_head"  # As in the checkpoints.
         self.channels = channels[0]  # Of each map that the heads read.
         check_channels(f"model.{self.head_name}", config.head.in_channels, channels[0])
-        strides = config.head.anchor_generator.strides
-        if len(strides) != len(channels):
+        strides = config.head.level_strides
+        if strides and len(strides) != len(channels):
             raise EdgedetError(
-                f"model.{self.head_name}.anchor_generator has {len(strides)} strides for "
+                f"model.{self.head_name} has {len(strides)} strides for "
                 f"{len(channels)} feature maps. Give one for each."
             )
         self.add_module(
@@ -45,24 +49,23 @@ class Model(nn.Module):
         self.roi_head = RoiHead(config.second, channels[0]) if config.second else None
 
     @property
-    def head(self) -> DenseHead:
+    def head(self) -> Head:
         return getattr(self, self.head_name)
 
     def stored(self) -> tuple[dict[str, Tensor], dict[str, float]]:
         """Return what a checkpoint holds of this model: its weights, and any INT8 ranges."""
         return self.state_dict(), {}
 
-    def class_layers(self) -> list[tuple[nn.Module, int, int]]:
-        """Return each layer whose outputs are (groups, classes, width), with those two numbers.
+    def class_layers(self) -> list[ClassLayer]:
+        """Return each layer with outputs for each class.
 
         A box head's scores have one more class at the end, for the background.
         """
-        name = self.head.classifier_name
-        layers = [(self.head.get_submodule(name), self.head.per_cell, 1)] if name else []
+        layers = self.head.class_layers()
         for stage in self.roi_head.stages if self.roi_head else ():
-            layers.append((stage.fc_cls, 1, 1))
+            layers.append(ClassLayer(stage.fc_cls))
             if not stage.settings.reg_class_agnostic:
-                layers.append((stage.fc_reg, 1, 4))
+                layers.append(ClassLayer(stage.fc_reg, width=4))
         return layers
 
     def features(self, images: Tensor) -> list[Tensor]:
@@ -70,7 +73,7 @@ class Model(nn.Module):
         return self.neck(maps) if self.neck else maps
 
     def forward(self, images: Tensor) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-        """Return the dense head's outputs for normalised images, and the maps that it read."""
+        """Return the head's outputs for normalised images, and the maps that it read."""
         maps = self.features(images)
         return self.head(maps), maps
 

@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from edgedet.models.detector import Model
+from edgedet.models.layers import Reparameterisable
 
 
 @torch.no_grad()
 def fuse_batch_norms(model: Model) -> int:
-    """Fuse in place, and return how many norms were folded. The model is left in eval mode."""
+    """Fuse in place, and return how many norms were folded. The model is left in eval mode.
+
+    Each `Reparameterisable` block is first replaced by its deployed form.
+    """
+    before = _count_norms(model.eval())
+    for name, block in reversed(list(model.named_modules())):  # The inner ones first.
+        if isinstance(block, Reparameterisable):
+            model.set_submodule(name, block.deployed())
     pairs = _find_pairs(model.eval())
     for name, conv in pairs.items():
         norm: Any = model.get_submodule(name)
@@ -30,7 +38,11 @@ def fuse_batch_norms(model: Model) -> int:
         conv.bias.requires_grad_(conv.weight.requires_grad)
         # timm's norm layer holds the activation too.
         model.set_submodule(name, norm.act if isinstance(norm, BatchNormAct2d) else nn.Identity())
-    return len(pairs)
+    return before - _count_norms(model)
+
+
+def _count_norms(model: Model) -> int:
+    return sum(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
 
 
 def _find_pairs(model: Model) -> dict[str, nn.Conv2d]:

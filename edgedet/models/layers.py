@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 from torch import nn
 
 from edgedet.config.parts import Norm
+from edgedet.errors import EdgedetError
 
 
 def norm_layer(settings: Norm, channels: int) -> nn.Module:
@@ -41,6 +44,22 @@ class ConvBlock(nn.Sequential):
             self.relu = nn.ReLU(inplace=True)
 
 
+class Reparameterisable(nn.Module, ABC):
+    """A block that trains as several branches, and is deployed as fewer layers."""
+
+    @abstractmethod
+    def deployed(self) -> nn.Module:
+        """Return a module that computes what this one does in eval mode."""
+
+
+def check_channels(part: str, declared: object, actual: object) -> None:
+    """Refuse a config whose `in_channels`, if it gives any, are not what the part will receive."""
+    if declared and declared != actual:
+        raise EdgedetError(
+            f"{part}.in_channels is {declared}, but the part before it gives {actual}."
+        )
+
+
 def tower(inputs: int, channels: int, depth: int, norm: Norm | None) -> nn.Sequential:
     """Return `depth` 3x3 blocks in a row."""
     blocks = (ConvBlock(channels if i else inputs, channels, norm=norm) for i in range(depth))
@@ -48,7 +67,10 @@ def tower(inputs: int, channels: int, depth: int, norm: Norm | None) -> nn.Seque
 
 
 def init_weights(module: nn.Module, std: float | None) -> None:
-    """Give the convolutions and linear layers zero biases, and normal or else Xavier weights."""
+    """Give the convolutions and linear layers zero biases, and random weights.
+
+    The weights are normal with a standard deviation of `std`, or Xavier's if that is None.
+    """
     for layer in module.modules():
         if isinstance(layer, (nn.Conv2d, nn.Linear)):
             if std is None:

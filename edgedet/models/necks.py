@@ -1,18 +1,58 @@
-"""Necks: from a backbone's feature maps to those that the head reads."""
+"""Necks: from a backbone's feature maps to those that the head reads.
+
+A new one is a class and a row in `NECKS`.
+"""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgedet.config import parts
+from edgedet.config.parts import Norm, PartSettings
 from edgedet.errors import EdgedetError
-from edgedet.models.layers import ConvBlock, init_weights
+from edgedet.models.layers import ConvBlock, check_channels, init_weights
+from edgedet.records import require
 
 
-class Fpn(nn.Module):
-    def __init__(self, settings: parts.Fpn, inputs: list[int]) -> None:
+class Neck(nn.Module):
+    """Built from its `Settings` and the backbone's channels. Takes and returns a list of maps."""
+
+    Settings: ClassVar[type[PartSettings]]
+    channels: list[int]  # Of each map that it returns, finest first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upsample:
+    mode: Literal["nearest"] = "nearest"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FpnSettings(PartSettings):
+    in_channels: tuple[int, ...] | None = None  # The backbone's, if left out.
+    out_channels: int
+    num_outs: int
+    start_level: int = 0
+    end_level: int = -1
+    add_extra_convs: Literal[False, True, "on_input", "on_lateral", "on_output"] = False
+    relu_before_extra_convs: bool = False
+    no_norm_on_lateral: bool = False
+    norm_cfg: Norm | None = None
+    upsample_cfg: Upsample = Upsample()
+    conv_cfg: None = None
+    act_cfg: None = None
+
+
+class Fpn(Neck):
+    Settings = FpnSettings
+
+    def __init__(self, settings: FpnSettings, inputs: list[int]) -> None:
         super().__init__()
+        # MMDetection builds nothing from the entries before start_level, so they may be anything.
+        declared = settings.in_channels and list(settings.in_channels[settings.start_level :])
+        check_channels("model.neck", declared, inputs[settings.start_level :])
         end = len(inputs) if settings.end_level == -1 else settings.end_level + 1
         self.used = slice(settings.start_level, end)
         self.extra = "on_input" if settings.add_extra_convs is True else settings.add_extra_convs
@@ -43,7 +83,10 @@ class Fpn(nn.Module):
             size = [int(side) for side in laterals[index].shape[2:]]
             laterals[index] = laterals[index] + F.interpolate(laterals[index + 1], size)
         outputs = [conv(x) for conv, x in zip(self.fpn_convs, laterals, strict=False)]
-        x = {"on_input": maps, "on_lateral": laterals}.get(str(self.extra), outputs)[-1]
+        if self.extra == "on_input":
+            x = maps[-1]
+        else:
+            x = laterals[-1] if self.extra == "on_lateral" else outputs[-1]
         for index in range(len(outputs), self.count):
             if self.relu_between and self.extra and index > len(laterals):
                 x = F.relu(x)
@@ -52,22 +95,38 @@ class Fpn(nn.Module):
         return outputs
 
 
+@dataclass(frozen=True, kw_only=True)
+class DilatedEncoderSettings(PartSettings):
+    in_channels: int | None = None
+    out_channels: int
+    block_mid_channels: int
+    num_residual_blocks: int
+    block_dilations: tuple[int, ...] = (2, 4, 6, 8)  # Fixed at these in early releases.
+
+    def __post_init__(self) -> None:
+        enough = len(self.block_dilations) >= self.num_residual_blocks
+        require(enough, "block_dilations needs one value for each block")
+
+
 class _DilatedBlock(nn.Module):
     def __init__(self, channels: int, middle: int, dilation: int) -> None:
         super().__init__()
-        self.conv1 = ConvBlock(channels, middle, 1, norm=parts.Norm())
-        self.conv2 = ConvBlock(middle, middle, dilation=dilation, norm=parts.Norm())
-        self.conv3 = ConvBlock(middle, channels, 1, norm=parts.Norm())
+        self.conv1 = ConvBlock(channels, middle, 1, norm=Norm())
+        self.conv2 = ConvBlock(middle, middle, dilation=dilation, norm=Norm())
+        self.conv3 = ConvBlock(middle, channels, 1, norm=Norm())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv3(self.conv2(self.conv1(x))) + x
 
 
-class DilatedEncoder(nn.Module):
+class DilatedEncoder(Neck):
     """YOLOF's neck: one map, whose residual blocks see ever further."""
 
-    def __init__(self, settings: parts.DilatedEncoder, inputs: list[int]) -> None:
+    Settings = DilatedEncoderSettings
+
+    def __init__(self, settings: DilatedEncoderSettings, inputs: list[int]) -> None:
         super().__init__()
+        check_channels("model.neck", settings.in_channels, inputs[-1])
         width = settings.out_channels
         self.lateral_conv = nn.Conv2d(inputs[-1], width, 1)
         self.lateral_norm = nn.BatchNorm2d(width)
@@ -86,18 +145,5 @@ class DilatedEncoder(nn.Module):
         return [self.dilated_encoder_blocks(self.fpn_norm(self.fpn_conv(x)))]
 
 
-def build_neck(
-    settings: parts.Fpn | parts.DilatedEncoder, inputs: list[int]
-) -> Fpn | DilatedEncoder:
-    if isinstance(settings, parts.Fpn):
-        # MMDetection builds nothing from the entries before start_level, so they may be anything.
-        declared = settings.in_channels and list(settings.in_channels[settings.start_level :])
-        check_channels("model.neck", declared, inputs[settings.start_level :])
-        return Fpn(settings, inputs)
-    check_channels("model.neck", settings.in_channels, inputs[-1])
-    return DilatedEncoder(settings, inputs)
-
-
-def check_channels(part: str, declared: object, actual: object) -> None:
-    if declared and declared != actual:
-        raise EdgedetError(f"{part}.in_channels is {declared}, but that part is given {actual}.")
+# A neck's `type` in a config -> its class.
+NECKS: dict[str, type[Neck]] = {"FPN": Fpn, "DilatedEncoder": DilatedEncoder}

@@ -14,13 +14,12 @@ from torch.nn import functional as F
 
 from edgedet.config.heads import BoxHeadSettings
 from edgedet.config.model import SecondStage
-from edgedet.config.objective import MaxIouAssigner, RandomSampler
+from edgedet.config.objective import MaxIouSettings, RandomSampler
 from edgedet.models import boxes
 from edgedet.models.assigners import IGNORED, assign_max_iou
 from edgedet.models.batch import Targets
-from edgedet.models.layers import init_weights, tower
+from edgedet.models.layers import check_channels, init_weights, tower
 from edgedet.models.losses import box_loss, normaliser
-from edgedet.models.necks import check_channels
 from edgedet.models.samplers import sample
 from edgedet.spec import Decode
 
@@ -101,7 +100,13 @@ class RoiHead(nn.Module):
     def finish(
         self, pooled: Tensor, rois: Tensor, count: Tensor, carry: Tensor
     ) -> tuple[Tensor, ...]:
-        """Run the last stage. Returns the tensors that `describe` names."""
+        """Run the last stage. Returns the tensors that `describe` names.
+
+        Args:
+            pooled: (B * R, C, S, S), the features of `rois`.
+            count: (B,), how many of each image's RoIs are not padding.
+            carry: The sum of the earlier stages' logits, from `refine`, or zero.
+        """
         logits, deltas = self.stages[-1](pooled, int(rois.shape[0]))
         probs = ((carry + logits) / len(self.stages)).softmax(2)[..., :-1]
         if self.reported:
@@ -155,7 +160,7 @@ class RoiHead(nn.Module):
     ) -> tuple[Tensor, ...]:
         """Return the sampled RoIs, their matches, which rows count, and which are true boxes."""
         assigner, sampler = self.config.train[stage].assigner, self.config.train[stage].sampler
-        assert isinstance(assigner, MaxIouAssigner) and isinstance(sampler, RandomSampler)
+        assert isinstance(assigner, MaxIouSettings) and isinstance(sampler, RandomSampler)
         matched, proposed = assign_max_iou(assigner, rois, usable, targets), rois.shape[1]
         if sampler.add_gt_as_proposals:
             itself = torch.arange(targets.real.shape[1], device=rois.device)

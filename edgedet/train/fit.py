@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
-from edgedet.config import objective
 from edgedet.config.heads import DenseSettings
 from edgedet.config.model import ModelConfig
 from edgedet.config.parts import Anchors, TestRules
@@ -20,6 +19,7 @@ from edgedet.config.settings import Settings, with_options
 from edgedet.data.dataset import Split
 from edgedet.models import boxes as box_ops
 from edgedet.models.anchors import base_anchors
+from edgedet.models.assigners import INSIDE_MARGIN, build_assigner
 from edgedet.models.read_model import read_model
 from edgedet.spec import MAX_DETECTIONS, Size
 from edgedet.train.read_training import read_training
@@ -190,23 +190,19 @@ def _fit_anchors(anchors: Anchors, sides: torch.Tensor) -> AnchorShapes | None:
 
 def describe_anchor_fit(config: ModelConfig, split: Split) -> str:
     """Say how well the anchors cover the training boxes, in a line for the user."""
-    anchors, rules = config.head.anchor_generator, config.train.assigner
+    if not isinstance(config.head, DenseSettings):
+        return "The head has no anchors to fit."
+    anchors = config.head.anchor_generator
     truth = _tested_boxes(config, split)
     best, holds_centre = torch.zeros(len(truth)), torch.zeros(len(truth), dtype=torch.bool)
     for level, stride in enumerate(anchors.strides):
         for anchor in torch.tensor(base_anchors(anchors, level)):
-            cell = (
-                ((box_ops.centres(truth) - box_ops.centres(anchor)) / stride).round().clamp(min=0)
-            )
+            offset = box_ops.centres(truth) - box_ops.centres(anchor)
+            cell = (offset / stride).round().clamp(min=0)
             nearest = anchor + (cell * stride).repeat(1, 2)
             best = best.maximum(box_ops.iou(nearest, truth))
-            holds_centre |= box_ops.depth_inside(box_ops.centres(nearest), truth) > 0.01
-    if isinstance(rules, objective.MaxIouAssigner):
-        lost = best < (rules.min_pos_iou if rules.match_low_quality else rules.pos_iou_thr)
-    elif isinstance(rules, objective.UniformAssigner):
-        lost = best < rules.pos_ignore_thr
-    else:  # The aligned assigner widens a thin box's reach until it holds an anchor.
-        lost = ~holds_centre if isinstance(rules, objective.AtssAssigner) else best <= 0
+            holds_centre |= box_ops.depth_inside(box_ops.centres(nearest), truth) > INSIDE_MARGIN
+    lost = build_assigner(config.train.assigner).unmatchable(best, holds_centre)
     unmatched, poor = int(lost.sum()), int((best < _GOOD_IOU).sum())
     if unmatched:
         return (

@@ -8,10 +8,9 @@ import timm
 from torch import Tensor, nn
 from torchvision.models import get_model_weights
 
-from edgedet.config import parts
 from edgedet.data.classes import find_classes
 from edgedet.errors import EdgedetError
-from edgedet.models.backbones import TimmBackbone
+from edgedet.models.backbones import TimmBackbone, TimmSettings
 from edgedet.models.checkpoint import as_names, is_fused, load_weights
 from edgedet.models.detector import Model
 from edgedet.models.fuse import fuse_batch_norms
@@ -49,7 +48,7 @@ def load_initial_weights(
 
 def _load_backbone(model: Model) -> str | None:
     settings = model.config.backbone
-    if isinstance(settings, parts.TimmBackbone):
+    if isinstance(settings, TimmSettings):
         if settings.pretrained:
             assert isinstance(model.backbone, TimmBackbone)
             source = _from_timm(
@@ -119,8 +118,10 @@ def _load_detector(model: Model, classes: tuple[str, ...], source: Checkpoint, n
             new = own[key].clone().unflatten(0, (groups, -1, width))
             background = new.shape[1] - len(classes)
             if old.shape[1] - background == len(before):
-                for row, source_row in [*shared, *[(-1, -1)] * background]:
+                for row, source_row in shared:
                     new[:, row] = old[:, source_row]
+                if background:
+                    new[:, -1] = old[:, -1]
             elif old.shape == new.shape:  # No names to go by.
                 new = old
             weights[key] = new.flatten(0, 2)

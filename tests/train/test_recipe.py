@@ -185,6 +185,6 @@ def test_a_crowd_is_not_learned_as_background(preset):
     targets, images = collate([crowd], model.config, (0,))[1], torch.zeros(1, 3, 128, 256)
     outputs, maps = model(images)
     grid = anchor_grid(model.levels(images, maps), images.device)
-    used = model.head.match(outputs, grid, targets).used[0]
+    used = model.head.loss.match(outputs, grid, targets).used[0]
     inside = (grid.boxes >= 0).all(1) & (grid.boxes <= 128).all(1)
     assert inside.any() and used.any() and not used[inside].any()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,7 +15,9 @@ from edgedet.config.parts import Norm, TestRules
 from edgedet.models import boxes
 from edgedet.models.anchors import anchor_grid
 from edgedet.models.batch import Targets
-from edgedet.models.heads.dense import DenseHead, Outputs
+from edgedet.models.grid_loss import GridLoss
+from edgedet.models.heads.base import Outputs
+from edgedet.models.heads.dense import DenseHead
 from edgedet.models.layers import tower
 from edgedet.models.losses import normaliser
 from edgedet.records import require
@@ -44,35 +47,13 @@ class _Scale(nn.Module):
         return x * self.scale
 
 
-class AtssHead(DenseHead):
-    Settings = AtssSettings
+class AtssLoss(GridLoss):
+    """Also teaches centerness: how near an anchor is to the middle of its box, from 0 to 1."""
 
-    def __init__(self, settings: AtssSettings, channels: int, rules: TrainRules) -> None:
-        super().__init__(settings, channels, rules)
-        width, kernel = settings.feat_channels, settings.pred_kernel_size
-        self.cls_convs = tower(channels, width, settings.stacked_convs, settings.norm_cfg)
-        self.reg_convs = tower(channels, width, settings.stacked_convs, settings.norm_cfg)
-        self.atss_cls, self.atss_reg, self.atss_centerness = (
-            nn.Conv2d(width, self.per_cell * outputs, kernel, padding=kernel // 2)
-            for outputs in (settings.num_classes, 4, 1)
-        )
-        self.scales = nn.ModuleList(_Scale() for _ in settings.anchor_generator.strides)
-        self.centerness_weight = settings.loss_centerness.loss_weight
-        self._init_weights(self.atss_cls)
+    settings: AtssSettings
 
-    def level(self, x: Tensor, index: int) -> Outputs:
-        logits, geometry = self.atss_cls(self.cls_convs(x)), self.reg_convs(x)
-        return logits, self.scales[index](self.atss_reg(geometry)), self.atss_centerness(geometry)
-
-    def forward(self, maps: list[Tensor]) -> Outputs:
-        logits, deltas, centerness = super().forward(maps)
-        return logits, deltas, centerness.flatten(1)
-
-    def describe(self, levels: tuple[Level, ...], test: TestRules) -> Decode:
-        return replace(super().describe(levels, test), centerness=True)
-
-    def loss(
-        self, outputs: Outputs, levels: tuple[Level, ...], targets: Targets
+    def __call__(
+        self, outputs: Sequence[Tensor], levels: tuple[Level, ...], targets: Targets
     ) -> dict[str, Tensor]:
         grid = anchor_grid(levels, outputs[0].device)
         match = self.match(outputs, grid, targets)
@@ -90,5 +71,33 @@ class AtssHead(DenseHead):
         return {
             "loss_cls": self.class_loss(outputs, match) / divisor,
             "loss_bbox": self.box_loss(outputs, grid, match, wanted) / normaliser(wanted.sum()),
-            "loss_centerness": centerness * self.centerness_weight / divisor,
+            "loss_centerness": centerness * self.settings.loss_centerness.loss_weight / divisor,
         }
+
+
+class AtssHead(DenseHead):
+    Settings = AtssSettings
+    loss_class = AtssLoss
+
+    def __init__(self, settings: AtssSettings, channels: int, rules: TrainRules) -> None:
+        super().__init__(settings, channels, rules)
+        width, kernel = settings.feat_channels, settings.pred_kernel_size
+        self.cls_convs = tower(channels, width, settings.stacked_convs, settings.norm_cfg)
+        self.reg_convs = tower(channels, width, settings.stacked_convs, settings.norm_cfg)
+        self.atss_cls, self.atss_reg, self.atss_centerness = (
+            nn.Conv2d(width, self.per_cell * outputs, kernel, padding=kernel // 2)
+            for outputs in (settings.num_classes, 4, 1)
+        )
+        self.scales = nn.ModuleList(_Scale() for _ in settings.anchor_generator.strides)
+        self._init_weights(self.atss_cls)
+
+    def level(self, x: Tensor, index: int) -> Outputs:
+        logits, geometry = self.atss_cls(self.cls_convs(x)), self.reg_convs(x)
+        return logits, self.scales[index](self.atss_reg(geometry)), self.atss_centerness(geometry)
+
+    def forward(self, maps: list[Tensor]) -> Outputs:
+        logits, deltas, centerness = super().forward(maps)
+        return logits, deltas, centerness.flatten(1)
+
+    def describe(self, levels: tuple[Level, ...], test: TestRules) -> Decode:
+        return replace(super().describe(levels, test), centerness=True)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from edgedet.config.heads import DenseSettings
 from edgedet.config.objective import TrainRules
 from edgedet.config.parts import Norm
-from edgedet.models.heads.dense import DenseHead, Outputs
+from edgedet.models.heads.base import Outputs
+from edgedet.models.heads.dense import DenseHead
 from edgedet.models.layers import tower
 from edgedet.records import require
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,7 +13,9 @@ from edgedet.config.heads import DenseSettings
 from edgedet.config.objective import TrainRules
 from edgedet.config.parts import TestRules
 from edgedet.models.batch import Targets
-from edgedet.models.heads.dense import DenseHead, Outputs
+from edgedet.models.grid_loss import GridLoss
+from edgedet.models.heads.base import Outputs
+from edgedet.models.heads.dense import DenseHead
 from edgedet.models.layers import init_weights, tower
 from edgedet.spec import Decode, Level
 
@@ -23,8 +26,20 @@ class RpnSettings(DenseSettings):
     num_convs: int = 1
 
 
+class RpnLoss(GridLoss):
+    """Takes every box as the one class, and keeps its terms' names apart from a second stage's."""
+
+    def __call__(
+        self, outputs: Sequence[Tensor], levels: tuple[Level, ...], targets: Targets
+    ) -> dict[str, Tensor]:
+        objects = replace(targets, labels=torch.zeros_like(targets.labels))
+        losses = super().__call__(outputs, levels, objects)
+        return {name.replace("loss_", "loss_rpn_"): value for name, value in losses.items()}
+
+
 class RpnHead(DenseHead):
     Settings = RpnSettings
+    loss_class = RpnLoss
 
     def __init__(self, settings: RpnSettings, channels: int, rules: TrainRules) -> None:
         super().__init__(settings, channels, rules)
@@ -44,11 +59,3 @@ class RpnHead(DenseHead):
 
     def describe(self, levels: tuple[Level, ...], test: TestRules) -> Decode:
         return replace(super().describe(levels, test), selection=test.to_spec("level"))
-
-    def loss(
-        self, outputs: Outputs, levels: tuple[Level, ...], targets: Targets
-    ) -> dict[str, Tensor]:
-        losses = super().loss(
-            outputs, levels, replace(targets, labels=torch.zeros_like(targets.labels))
-        )
-        return {name.replace("loss_", "loss_rpn_"): value for name, value in losses.items()}
