@@ -44,6 +44,7 @@ def profile(
     # Not at the top: the new process imports this module, and must not have NumPy loaded yet.
     from edgedet.analysis.profiling.plot import check_plot_name, plot_profiles
     from edgedet.media.addresses import is_url, redact
+    from edgedet.media.inputs import find_inputs, input_files
 
     options = options or ProfileOptions()
     for name in map(str, paths):
@@ -56,7 +57,8 @@ def profile(
     if plot_path is not None:
         check_plot_name(plot_path)
     outputs = [(json_path, output_kinds.PROFILE), (plot_path, output_kinds.PLOT)]
-    require_outputs(outputs, _inputs(paths, options))
+    sources = [] if options.source is None else find_inputs(options.source)
+    require_outputs(outputs, [*paths, *input_files(sources)])
 
     profiles: list[Profile] = []
     for path in paths:
@@ -78,17 +80,6 @@ def split_source(words: Sequence[str]) -> tuple[Sequence[str], str | None]:
     except (EdgedetError, OSError):
         return words[:-1], words[-1]
     return words, None
-
-
-def _inputs(paths: Sequence[PathLike], options: ProfileOptions) -> list[PathLike]:
-    inputs = list(paths)
-    if options.source is not None:
-        from edgedet.media.gstreamer import pipeline_files
-        from edgedet.media.inputs import find_inputs
-
-        for item in find_inputs(options.source):
-            inputs += pipeline_files(item.address) if item.kind == "pipeline" else [item.address]
-    return inputs
 
 
 def _isolated(path: PathLike, options: ProfileOptions) -> Profile:
