@@ -234,7 +234,7 @@ def _require_as_exported(onnx_path: PathLike, export_options: dict[str, Any]) ->
 
     spec = read_spec(onnx_path)
     height, width = spec.preprocess.size
-    fixed = {
+    fixed: dict[str, list[object]] = {
         "precision": [spec.precision],
         "size": [(height, width), [height, width]],
         "batch": [spec.batch],
