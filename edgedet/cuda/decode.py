@@ -43,7 +43,7 @@ class _Level(Structure):
     )
 
 
-class _Job(Structure):
+class _DecodeJob(Structure):
     _fields_ = [
         *_fields(Tensor, "scores deltas corners centerness rois"),
         *_fields(c_void_p, "geometry levels base_anchors"),
@@ -81,7 +81,7 @@ class Decoder:
         levels, self._blocks = _plan_levels(decode, rois)
         coder = decode.coder or Coder()  # The kernels do not read it for finished boxes.
         selection, logits = decode.selection, decode.scores == "logits"
-        self._job = job = _Job(
+        self._job = job = _DecodeJob(
             num_levels=len(levels),
             classes=decode.num_classes,
             anchors=sum(level.size for level in levels) // decode.num_classes,

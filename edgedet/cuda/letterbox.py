@@ -28,7 +28,7 @@ _FRAME = np.dtype(
 )
 
 
-class _Job(Structure):
+class _LetterboxJob(Structure):
     _fields_ = (
         ("frames", c_void_p),
         ("taps", c_void_p),
@@ -73,7 +73,7 @@ class Letterbox:
         self._written: list[np.ndarray | None] = [None] * batch  # Each slot's taps.
         self.images = int(self._images)
         self.geometry, frames, taps = (int(self._header_copy) + offset for offset in offsets)
-        self._job = _Job(
+        self._job = _LetterboxJob(
             frames=frames,
             taps=taps,
             images=self.images,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +19,6 @@ from edgedet.spec import ONNX_KEY, TORCHSCRIPT_FILE, ModelSpec
 ModelKind = Literal["onnx", "torchscript", "plan"]
 
 _MAX_SPEC_BYTES = 64 << 20
-_EXPORT = "Make a model from it with: edgedet export CONFIG CHECKPOINT -o model.onnx"
 _GIVE = "Give a plan, ONNX or TorchScript file from `edgedet build` or `edgedet export`."
 # What people pass by mistake: (offset, bytes) -> what it is.
 _MISTAKES = {
@@ -54,7 +54,10 @@ def model_kind(path: PathLike) -> ModelKind:
 
 def _refuse_checkpoint(file: Path) -> NoReturn:
     refuse_yolo_checkpoint(file)
-    raise EdgedetError(f"{file} is a PyTorch checkpoint, not an exported model.\n{_EXPORT}")
+    raise EdgedetError(
+        f"{file} is a PyTorch checkpoint, not an exported model.\n"
+        f"Make a model from it with: edgedet export {shlex.quote(str(file))} -o model.onnx"
+    )
 
 
 def read_spec(path: PathLike) -> ModelSpec:
