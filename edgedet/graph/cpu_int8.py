@@ -107,6 +107,13 @@ class _IntegerConverter:
     def _parameters(self, encoding: _Encoding) -> tuple[str, str]:
         return self._op.constant(encoding.scale), self._byte(encoding.zero)
 
+    def _weight(self, values: np.ndarray, encoding: _Encoding) -> tuple[str, str]:
+        """Add a weight and its zero point, in a type whose products with the input are exact."""
+        if encoding.zero == 0 or not _saturates():  # Two products of 127 by 127 fit in 16 bits.
+            return self._op.constant(values), self._op.constant(np.int8(0))
+        unsigned = (values.astype(np.int16) + _SIGNED_ZERO).astype(np.uint8)
+        return self._op.constant(unsigned), self._byte(_SIGNED_ZERO)
+
     def _byte(self, value: int) -> str:
         return self._op.constant(np.uint8(value))
 
@@ -157,7 +164,7 @@ class _IntegerConverter:
         self, layer: _IntegerLayer, pools: list[NodeProto], quantise: NodeProto
     ) -> None:
         op, result = self._op, self._choose_encoding(quantise)
-        weight, weight_zero = map(op.constant, _exact_weight(layer.weight, layer.encoding))
+        weight, weight_zero = self._weight(layer.weight, layer.encoding)
         tensor = op(
             "QLinearConv",
             layer.input,
@@ -180,7 +187,7 @@ class _IntegerConverter:
         rows = self._patches(layer) if is_conv else layer.input
         weight = layer.weight.transpose(_TO_CHANNELS_LAST) if is_conv else layer.weight
         columns = weight.reshape(len(weight), -1).T
-        matrix, matrix_zero = map(op.constant, _exact_weight(columns, layer.encoding))
+        matrix, matrix_zero = self._weight(columns, layer.encoding)
         input_scale, input_zero = self._parameters(layer.encoding)
         result = op(
             "MatMulIntegerToFloat",
@@ -215,13 +222,6 @@ class _IntegerConverter:
         starts = np.array(list(product(*map(range, kernel)))) * settings.get("dilations", 1)
         views = [op("Slice", tensor, start, start + span, [1, 2], strides) for start in starts]
         return op("Concat", *views, axis=3)
-
-
-def _exact_weight(weight: np.ndarray, encoding: _Encoding) -> tuple[np.ndarray, np.generic]:
-    """Return a weight and its zero point, in a type whose products with the input are exact."""
-    if encoding.zero == 0 or not _saturates():  # Two products of 127 by 127 fit in 16 bits.
-        return weight, np.int8(0)
-    return (weight.astype(np.int16) + _SIGNED_ZERO).astype(np.uint8), np.uint8(_SIGNED_ZERO)
 
 
 @cache

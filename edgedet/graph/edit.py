@@ -42,7 +42,11 @@ class GraphIndex:
         return numpy_helper.to_array(self.constants[name])
 
     def shape(self, name: str) -> list[int]:
-        """Return the declared shape of a tensor that is no constant. An unknown side is 0."""
+        """Return a tensor's declared shape. An unknown side is 0, and an unknown shape is empty."""
+        if name in self.constants:
+            return list(self.constants[name].dims)
+        if name not in self.values:
+            return []
         return [side.dim_value for side in self.values[name].shape.dim]
 
     def element_type(self, name: str) -> int:

@@ -19,7 +19,7 @@ from edgedet.quantize.calibrate import calibrate
 from edgedet.quantize.equalise import equalise
 from edgedet.quantize.guard import meet_budget
 from edgedet.quantize.options import Int8Options, ModelOrigin
-from edgedet.quantize.placement import Recipe, find_layers, insert_qdq, int8_share
+from edgedet.quantize.placement import Recipe, find_layers, insert_qdq, total_macs
 from edgedet.quantize.samples import Samples, choose_samples
 from edgedet.quantize.sensitivity import measure_sensitivity
 from edgedet.quantize.table import CalibrationTable, is_table, read_table, write_table
@@ -71,11 +71,12 @@ class Quantizer:
             notes = [
                 "Using the scales learned in training. Add --calib to measure their accuracy here."
             ]
-        share = int8_share(layers, recipe)
-        if not share:
+        int8_macs = sum(layer.macs for layer in layers if recipe.covers(layer))
+        if not int8_macs:
             raise EdgedetError(
                 "The INT8 scales name none of this model's layers. Calibrate with --calib."
             )
+        share = int8_macs / total_macs(self.baseline)
         kept = ", ".join(layer.name for layer in layers if not recipe.covers(layer)) or "none"
         notes.append(f"{share:.1%} of the multiply-adds are in INT8. Layers kept in FP16: {kept}.")
         return recipe, notes

@@ -90,10 +90,26 @@ def find_layers(model: ModelProto) -> list[QuantizableLayer]:
         calls[module] += 1
         if is_fp32(node):
             continue
-        terms_per_output = math.prod(index.constants[node.input[1]].dims[1:])
-        macs = math.prod(index.shape(node.output[0])) * terms_per_output
-        layers.append(QuantizableLayer(name, node, macs, _residual_add(index, node)))
+        layers.append(QuantizableLayer(name, node, _macs(index, node), _residual_add(index, node)))
     return layers
+
+
+def total_macs(model: ModelProto) -> int:
+    """Return the multiply-adds in one run of an FP32 graph, also where INT8 is not possible."""
+    index = GraphIndex(model)
+    return sum(_macs(index, node) for node in model.graph.node)
+
+
+def _macs(index: GraphIndex, node: NodeProto) -> int:
+    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+        return 0
+    data, weight, output = map(index.shape, (*node.input[:2], node.output[0]))
+    if node.op_type == "Conv":
+        return math.prod(output) * math.prod(weight[1:])
+    if node.op_type == "ConvTranspose":
+        return math.prod(data) * math.prod(weight[1:])
+    summed_axis = 0 if attributes(node).get("transA") else -1
+    return math.prod(output) * data[summed_axis] if data else 0
 
 
 def _has_int8_form(index: GraphIndex, node: NodeProto) -> bool:

@@ -120,6 +120,16 @@ def test_a_marked_region_stays_out_of_int8_and_fp16():
         nodes_between(graph, ["stern"], ["features"])
 
 
+def test_the_reported_int8_share_counts_the_layers_that_cannot_be_int8(tmp_path, pictures):
+    graph = foreign_graph()
+    reference = reference_of(graph, tmp_path)
+    mark_fp32(nodes_between(graph, ["images"], ["stem"]))
+    int8 = Int8Options(calib=pictures, table=tmp_path / "t.json", max_drop=100)
+    result = export_graph(graph, SPEC, reference, tmp_path / "m.onnx", precision="int8", int8=int8)
+    stem, others = 8 * 3 * 8 * 8, 8 * 8 * 3 * 3 + 6 * 8  # Their outputs have equally many cells.
+    assert f"{others / (stem + others):.1%} of the multiply-adds" in " ".join(result.notes)
+
+
 def test_large_values_are_refused_unless_their_region_is_marked(tmp_path):
     graph, output = foreign_graph(gain=1e5), tmp_path / "m.onnx"
     reference = reference_of(graph, tmp_path)
