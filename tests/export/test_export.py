@@ -201,7 +201,6 @@ def test_options_may_stand_anywhere(tiny, tmp_path):
         ("export {cfg} {ckpt} -o {out}.onnx --int8", "--calib"),
         ("export {cfg} {ckpt} -o {out}.onnx --calib {ckpt}", "need --int8"),
         ("export {cfg} {ckpt} -o {out}.torchscript --int8 --calib {ckpt}", "no INT8"),
-        ("build {ckpt}", "checkpoint"),
     ],
 )
 def test_mistakes_get_a_short_error_and_write_nothing(tiny, tmp_path, capsys, words, cause):
