@@ -29,9 +29,8 @@ def published_weights_url(cfg: PathLike) -> str | None:
 def load_settings(cfg: PathLike) -> Settings:
     """Return the plain settings of a preset or a config file, in MMDetection 3.x's layout."""
     if is_preset(cfg):
-        return json.loads(
-            json.dumps(PRESETS[str(cfg)].settings())
-        )  # A copy in which no part is shared.
+        # Through JSON, so that no section is shared with another, or with the preset.
+        return json.loads(json.dumps(PRESETS[str(cfg)].settings()))
     if not os.path.exists(cfg) and not os.path.splitext(cfg)[1]:
         raise EdgedetError(
             f"{cfg} is neither a config file nor a preset.\nThe presets are {', '.join(PRESETS)}."

@@ -11,7 +11,7 @@ WidthHeight = tuple[int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Resizing:
+class _ResizeStep:
     keep_ratio: bool = False
     clip_object_border: Literal[True] = True
     backend: Literal["cv2"] = "cv2"
@@ -19,13 +19,13 @@ class _Resizing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resize(_Resizing):
+class Resize(_ResizeStep):
     type: Literal["Resize"]
     scale: WidthHeight
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomResize(_Resizing):
+class RandomResize(_ResizeStep):
     type: Literal["RandomResize"]
     scale: WidthHeight | tuple[WidthHeight, WidthHeight]
     ratio_range: tuple[float, float] | None = None
@@ -36,7 +36,7 @@ class RandomResize(_Resizing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomChoiceResize(_Resizing):
+class RandomChoiceResize(_ResizeStep):
     type: Literal["RandomChoiceResize"]
     scales: tuple[WidthHeight, ...]
 

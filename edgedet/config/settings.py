@@ -99,6 +99,7 @@ def _assign(node: Any, steps: list[str], value: Any, key: str) -> Any:
 
 
 def lookup(settings: Any, path: str, default: Any = None) -> Any:
+    """Return the value at a dotted path, or `default` if it is missing or None."""
     for step in path.split("."):
         if not isinstance(settings, dict) or settings.get(step) is None:
             return default
@@ -115,11 +116,10 @@ def typed(kind: type[T] | Any, value: object, where: str) -> T:
 
 
 def without(section: Any, *keys: str) -> Any:
-    return (
-        {k: v for k, v in section.items() if k not in keys}
-        if isinstance(section, dict)
-        else section
-    )
+    """Return a copy of a section without these keys. Anything but a dict is returned as it is."""
+    if not isinstance(section, dict):
+        return section
+    return {key: value for key, value in section.items() if key not in keys}
 
 
 def innermost_dataset(settings: Settings, loader: str) -> Settings:

@@ -27,7 +27,7 @@ INSIDE_MARGIN = 0.01  # Pixels by which ATSS wants an anchor's centre inside a b
 
 
 @dataclass(frozen=True, kw_only=True)
-class Candidates:
+class AnchorCandidates:
     """What an assigner chooses from, and what the model now predicts there."""
 
     grid: AnchorGrid
@@ -70,7 +70,7 @@ class Assigner(ABC):
         self.settings = settings
 
     @abstractmethod
-    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment: ...
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment: ...
 
     def unmatchable(self, best_iou: Tensor, holds_centre: Tensor) -> Tensor:
         """Return which boxes can never get an anchor, for the report before training.
@@ -122,7 +122,7 @@ class MaxIouAssigner(Assigner):
     Settings = MaxIouSettings
     needs_anchors = True
 
-    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment:
         anchors = candidates.grid.boxes[None]
         return Assignment(assign_max_iou(self.settings, anchors, candidates.usable, targets))
 
@@ -143,7 +143,7 @@ class AtssAssigner(Assigner):
     Settings = AtssAssignerSettings
     needs_anchors = True
 
-    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment:
         rules, grid, usable = self.settings, candidates.grid, candidates.usable
         usable = _outside_crowds(grid.boxes[None], usable, targets, rules.ignore_iof_thr)
         points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]
@@ -184,7 +184,7 @@ class UniformAssigner(Assigner):
     Settings = UniformSettings
     needs_anchors = True
 
-    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment:
         rules, usable = self.settings, candidates.usable
         anchors, predicted = candidates.grid.boxes, candidates.predicted
 
@@ -235,7 +235,7 @@ class AlignedAssigner(Assigner):
 
     Settings = AlignedSettings
 
-    def __call__(self, candidates: Candidates, targets: Targets) -> Assignment:
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment:
         rules, grid = self.settings, candidates.grid
         logits, predicted = candidates.logits, candidates.predicted
         points, truth = boxes.centres(grid.boxes), targets.boxes[:, :, None]

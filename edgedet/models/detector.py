@@ -109,7 +109,12 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def predict(self, images: Tensor, geometry: Tensor) -> list[Boxes]:
-        """Return the boxes in normalised images, in the source pixels that `geometry` gives."""
+        """Return the boxes in normalised images, in source pixels.
+
+        Args:
+            images: (B, 3, H, W) float32.
+            geometry: Each image's `Preprocess.geometry`, one to a row.
+        """
         outputs, maps = self(images)
         decode, two_stage = self.describe(self.levels(images, maps))
         if self.roi_head is not None and two_stage is not None:

@@ -12,7 +12,7 @@ from edgedet.config.heads import GridSettings
 from edgedet.config.objective import RandomSampler, TrainRules
 from edgedet.models import boxes
 from edgedet.models.anchors import AnchorGrid, anchor_grid
-from edgedet.models.assigners import Candidates, Pairs, build_assigner
+from edgedet.models.assigners import AnchorCandidates, Pairs, build_assigner
 from edgedet.models.batch import Targets
 from edgedet.models.losses import CLASS_LOSSES, box_loss, normaliser, sigmoid_class_loss
 from edgedet.models.samplers import sample
@@ -90,7 +90,7 @@ class GridLoss:
         for start in range(0, len(targets.seeds), step):
             images = slice(start, start + step)
             some = targets[images]
-            candidates = Candidates(
+            candidates = AnchorCandidates(
                 grid=grid,
                 usable=grid.usable(some.sizes, some.padded, self.rules.allowed_border),
                 logits=outputs[0][images],
@@ -102,7 +102,7 @@ class GridLoss:
             **{name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         )
 
-    def _targets(self, candidates: Candidates, targets: Targets) -> AnchorTargets:
+    def _targets(self, candidates: AnchorCandidates, targets: Targets) -> AnchorTargets:
         assignment = self.assigner(candidates, targets)
         positive, negative = sample(self.rules.sampler, assignment.matched, targets.seeds)
         box = assignment.matched.clamp(min=0)

@@ -87,7 +87,7 @@ def _require_trained_scale(config: ModelConfig, trained: Size, size: Size) -> No
 
     ratios = (size[0] / trained[0], size[1] / trained[1])
     if config.input.keep_ratio:
-        # The size is meant for frames of its own shape, or it only adds padding to the short side.
+        # The size suits frames of its own shape, or trained frames with padding on the short side.
         ratio = max(ratios)
         fits = near(ratio) or near(max(size) / max(trained))
     else:

@@ -113,7 +113,8 @@ class RoiHead(nn.Module):
             probs = torch.stack([probs[..., label] for label in self.reported], 2)
             if deltas.shape[2] > 4:
                 deltas = torch.cat([deltas[..., 4 * k : 4 * k + 4] for k in self.reported], 2)
-        row = (rois[..., 0] * 0 + 1).cumsum(1)  # From 1. A trace would fix a new tensor's device.
+        # 1, 2, 3, ... made from `rois`, because a trace would fix the device of a torch.arange.
+        row = (rois[..., 0] * 0 + 1).cumsum(1)
         return probs * (row <= count[:, None].float()).float()[..., None], deltas, rois
 
     def forward(
@@ -125,6 +126,7 @@ class RoiHead(nn.Module):
         return self.finish(pool(rois), rois, count, carry)
 
     def loss(self, pool: Pool, count: Tensor, rois: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """Return each stage's losses and accuracy, on the first `count` (B,) of the `rois`."""
         usable = torch.arange(rois.shape[1], device=rois.device) < count[:, None]
         losses = {}
         for stage, head in enumerate(self.stages):

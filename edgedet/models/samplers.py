@@ -12,7 +12,12 @@ from edgedet.models.assigners import BACKGROUND
 def sample(
     rules: PseudoSampler | RandomSampler, matched: Tensor, seeds: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    """Return the (B, N) masks of the positives and the negatives to learn from."""
+    """Return the (B, N) masks of the positives and the negatives to learn from.
+
+    Args:
+        matched: (B, N) int64, an assigner's result.
+        seeds: One for each image, which decides its random draw.
+    """
     positive, negative = matched >= 0, matched == BACKGROUND
     if isinstance(rules, PseudoSampler):
         return positive, negative
@@ -21,8 +26,8 @@ def sample(
     noise = torch.stack([torch.rand(count, generator=g, device=device) for g in generators])
 
     def draw(mask: Tensor, quota: Tensor | int) -> Tensor:
-        luck, index = noise.masked_fill(~mask, -1).topk(min(rules.num, count))
-        taken = (luck >= 0) & (torch.arange(luck.shape[1], device=device) < quota)
+        priority, index = noise.masked_fill(~mask, -1).topk(min(rules.num, count))
+        taken = (priority >= 0) & (torch.arange(priority.shape[1], device=device) < quota)
         return torch.zeros_like(mask).scatter_(1, index, taken)
 
     positive = draw(positive, int(rules.num * rules.pos_fraction))

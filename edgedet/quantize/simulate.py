@@ -27,6 +27,7 @@ class SimulatedModel(Model):
         self.rows: dict[str, int] = {}  # A range's name -> its place in `log_ranges`.
 
     def start_rounding(self, ranges: dict[str, float]) -> None:
+        """Begin to round. `ranges` gives the largest magnitude of each rounded tensor, by name."""
         self.rows = {name: row for row, name in enumerate(ranges)}
         self.log_ranges = nn.Parameter(torch.tensor(list(ranges.values())).clamp(min=1e-4).log())
 
@@ -59,9 +60,9 @@ class _Rounding(TorchFunctionMode):
         self._modules = {
             weight: name.removesuffix(".weight") for name, weight in model.named_parameters()
         }
-        self._calls: Counter[str] = Counter()
-        self._makers: dict[Tensor, str] = {}
-        self._rounded: dict[Tensor, tuple[Tensor, int]] = {}
+        self._calls: Counter[str] = Counter()  # Each call of a shared layer has its own range.
+        self._makers: dict[Tensor, str] = {}  # A tensor -> the layer that made it.
+        self._rounded: dict[Tensor, tuple[Tensor, int]] = {}  # -> it rounded, and its range's row.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = None
@@ -72,11 +73,10 @@ class _Rounding(TorchFunctionMode):
                 peaks = weight.detach().abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
                 rounded = _round_through(weight, peaks.clamp(min=1e-8) / LIMIT)
                 args = (self._activation(args[0], name), rounded, *args[2:])
-        elif (
-            func in (Tensor.add, Tensor.add_)
-            and (skip := self._makers.get(args[0], "") + SKIP) in self._model.rows
-        ):
-            args = (args[0], self._activation(args[1], skip))
+        elif func in (Tensor.add, Tensor.add_):
+            skip = self._makers.get(args[0], "") + SKIP  # The other branch of a residual sum.
+            if skip in self._model.rows:
+                args = (args[0], self._activation(args[1], skip))
         result = func(*args, **(kwargs or {}))
         if name:
             self._makers[result] = name

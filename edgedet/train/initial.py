@@ -36,7 +36,13 @@ _INSTEAD = (
 def load_initial_weights(
     model: Model, classes: tuple[str, ...], source: Checkpoint | None, name: str
 ) -> str:
-    """Load `source`, or else the config's pretrained backbone. Return a line that says which."""
+    """Load `source`, or else the config's pretrained backbone. Return a line that says which.
+
+    Args:
+        classes: Those that the model will learn.
+        source: A detector's checkpoint, which may have other classes.
+        name: What to call `source` in messages.
+    """
     if source is not None:
         known = _load_detector(model, classes, source, name)
         return f"Starting from {name}, which knows {known} of the {len(classes)} classes."
@@ -108,7 +114,7 @@ def _load_detector(model: Model, classes: tuple[str, ...], source: Checkpoint, n
     weights, own = dict(source.weights), model.state_dict()
     before = as_names(source.classes)
     shared = [(classes.index(new), old) for new, old in find_classes(classes, before).items()]
-    names = {module: name for name, module in model.named_modules()}
+    names = {module: path for path, module in model.named_modules()}
     for layer, groups, width in model.class_layers():
         for key in (f"{names[layer]}.weight", f"{names[layer]}.bias"):
             old = weights.get(key)

@@ -30,6 +30,8 @@ class _Objective(nn.Module):
 
 
 class Learner:
+    """Owns a model while it trains, with its optimizer, loss scaler and averaged weights."""
+
     def __init__(
         self, model: Model, config: TrainConfig, schedule: Schedule, processes: Processes
     ) -> None:
@@ -43,7 +45,8 @@ class Learner:
         self._half = _half_type(config.optim, device)
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._half == torch.float16)
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self._pairs = (_floats(self._average), _floats(model)) if self._average else None
+        self._averaged = _floats(self._average) if self._average else []
+        self._current = _floats(model)
         self.model.train()
         if device.type == "cuda" and model.config.input.fixed:
             torch.backends.cudnn.benchmark = True
@@ -54,6 +57,7 @@ class Learner:
         return self._average or self.model
 
     def rate(self, step: int) -> float:
+        """Return the learning rate at a step, before any parameter's multiplier."""
         return self._schedule.rate(self._config.optim.optimizer.lr, step)
 
     def step(self, batch: Batch, step: int) -> dict[str, Tensor]:
@@ -71,9 +75,10 @@ class Learner:
             nn.utils.clip_grad_norm_(self._trained, clip.max_norm, clip.norm_type, foreach=True)
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        if self._pairs and self._config.ema:
+        if self._config.ema:
             # Early on, the average covers only the last tenth of the steps so far.
-            torch._foreach_lerp_(*self._pairs, max(self._config.ema.momentum, 10 / (step + 10)))
+            momentum = max(self._config.ema.momentum, 10 / (step + 10))
+            torch._foreach_lerp_(self._averaged, self._current, momentum)
         return {name: value.detach() for name, value in {"loss": total, **terms}.items()}
 
     def is_finite(self) -> bool:
@@ -102,6 +107,7 @@ def _floats(model: nn.Module) -> list[Tensor]:
 
 
 def _half_type(settings: OptimWrapper, device: torch.device) -> torch.dtype | None:
+    """Return the type for mixed precision, or None to train in FP32."""
     if settings.type != "AmpOptimWrapper":
         return None
     if settings.dtype:
@@ -115,20 +121,24 @@ def _half_type(settings: OptimWrapper, device: torch.device) -> torch.dtype | No
 
 def _build_optimizer(model: nn.Module, settings: OptimWrapper) -> torch.optim.Optimizer:
     base = settings.optimizer
-    decay = base.weight_decay if base.weight_decay is not None else 0.01 * (base.type == "AdamW")
-    alike: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
+    decay = base.weight_decay
+    if decay is None:  # PyTorch's defaults.
+        decay = 0.01 if base.type == "AdamW" else 0.0
+    by_multipliers: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             owner = model.get_submodule(name.rpartition(".")[0])
-            alike[_multipliers(name, owner, settings.paramwise_cfg or Paramwise())].append(weight)
+            by_multipliers[_multipliers(name, owner, settings.paramwise_cfg or Paramwise())].append(
+                weight
+            )
     groups = [
         {"params": weights, "base_lr": base.lr * rate, "weight_decay": decay * decay_share}
-        for (rate, decay_share), weights in alike.items()
+        for (rate, decay_share), weights in by_multipliers.items()
     ]
     optimizer = getattr(torch.optim, base.type)(groups, lr=base.lr, fused=True, **_arguments(base))
     if base.type == "SGD" and base.momentum:
         # Fused SGD would leave these unset if FP16's loss scaling skipped its first step.
-        for weight in chain(*alike.values()):
+        for weight in chain(*by_multipliers.values()):
             optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     return optimizer
 

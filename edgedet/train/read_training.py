@@ -37,7 +37,7 @@ def read_training(settings: Settings) -> TrainConfig:
     model = read_model(settings, training=True)
     if "optim_wrapper" not in settings:
         raise EdgedetError(
-            "The config has no optim_wrapper, so it says nothing of training.\n"
+            "The config has no optim_wrapper, which training needs.\n"
             "Train with an MMDetection 3.x config or a preset."
         )
     schedulers = lookup(settings, "param_scheduler", [])
@@ -78,7 +78,9 @@ def read_training(settings: Settings) -> TrainConfig:
 
 def _unsupported(entries: object, kinds: Any, idle: set[str], where: str) -> dict[str, str]:
     """Return the path and type of each entry in a list that is not in the union `kinds`."""
-    known = idle | {n for kind in get_args(kinds) for n in get_args(get_type_hints(kind)["type"])}
+    known = set(idle)
+    for kind in get_args(kinds):
+        known.update(get_args(get_type_hints(kind)["type"]))
     listed = entries if isinstance(entries, (list, tuple)) else ()
     return {
         f"{where}.{index}": str(name)
@@ -92,7 +94,7 @@ def _refuse_unsupported(*groups: dict[str, str]) -> None:
     found = {path: name for group in groups for path, name in group.items()}
     if found:
         raise EdgedetError(
-            f"Cannot use this config: training has no {', '.join(found.values())}.\n"
+            f"Cannot use this config: edgedet's training does not support {', '.join(found.values())}.\n"
             f"To train without {'them' if len(found) > 1 else 'it'}, add --cfg-options "
             + " ".join(f"{path}=None" for path in found)
         )

@@ -27,14 +27,21 @@ def new_settings(
     start: Checkpoint | None,
     qat: bool,
 ) -> Settings:
-    """Return the settings with the data's classes, a preset's fit and the user's options."""
+    """Return the settings with the data's classes, a preset's fit and the user's options.
+
+    Args:
+        settings: Those of `cfg`, as loaded.
+        options: Dotted keys and their values.
+        start: The checkpoint to fine-tune, if any. If it is of this preset, its model is kept.
+        qat: Whether the run fine-tunes `start` with INT8 rounding simulated.
+    """
     if start and start.settings and start.preset == str(cfg):
         # --qat keeps all but the optimizer and schedule, which may be those of an earlier --qat.
         kept = ("model", "input_size", "train_dataloader") if qat else ("model",)
         settings = {**settings, **{section: start.settings[section] for section in kept}}
         if qat:
-            same = (*kept[1:], "model.test_cfg")
-            options = {key: lookup(settings, key) for key in same} | options
+            not_refitted = ("input_size", "train_dataloader", "model.test_cfg")
+            options = {key: lookup(settings, key) for key in not_refitted} | options
     settings = with_class_count(settings, len(dataset.classes))
     if is_preset(cfg):
         settings = fit_preset(settings, dataset.train, options, trained=start is not None)
@@ -54,7 +61,13 @@ def resumed_settings(
     asked: dict[str, Any],
     seed: int | None,
 ) -> tuple[Settings, dict[str, Any]]:
-    """Return the stored run's settings and identity, unless the command asks for another run."""
+    """Return the stored run's settings and identity, unless the command asks for another run.
+
+    Args:
+        last: The stopped run's last checkpoint.
+        asked: The `run_identity` of this command.
+        seed: The command's seed, or None if it gave none.
+    """
     if last.resume is None or last.settings is None:
         raise EdgedetError(
             f"{folder.last} holds no training state. Fine-tune it with --init instead."
