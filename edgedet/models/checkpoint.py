@@ -64,7 +64,8 @@ def open_checkpoint(cfg: PathLike, path: PathLike | None) -> Checkpoint:
         raise EdgedetError(
             f"{cfg} has no published weights. Add a checkpoint, or use one of {published}."
         )
-    file = download(str(source), "the checkpoint") if _is_url(source) else Path(source)
+    what = "the checkpoint" if path else PRESETS[str(cfg)].weights_name
+    file = download(str(source), what) if _is_url(source) else Path(source)
     checkpoint = read_checkpoint(file)
     readers = {
         name: preset.converter

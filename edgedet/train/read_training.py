@@ -94,7 +94,7 @@ def _refuse_unsupported(*groups: dict[str, str]) -> None:
     found = {path: name for group in groups for path, name in group.items()}
     if found:
         raise EdgedetError(
-            f"Cannot use this config: edgedet's training does not support {', '.join(found.values())}.\n"
+            f"Cannot use this config: training does not support {', '.join(found.values())}.\n"
             f"To train without {'them' if len(found) > 1 else 'it'}, add --cfg-options "
             + " ".join(f"{path}=None" for path in found)
         )

@@ -37,6 +37,7 @@ class Preset:
     settings: Callable[[], Settings]
     weights_url: str | None = None  # Downloaded where no checkpoint is given.
     converter: Converter | None = None  # For weights with another tool's parameter names.
+    weights_name: str = "the published weights"  # For messages.
 
 
 def nms_rules(iou: float = 0.6, **more: float) -> Settings:

@@ -123,14 +123,14 @@ _CONVERTER = Converter(
     convert=_convert,
 )
 TORCHVISION_PRESETS = {
-    "retinanet-r50-coco": Preset(
-        partial(torchvision_retinanet, 1),
-        weights_url=f"{_DOWNLOADS}/{_V1_FILE}",
+    name: Preset(
+        partial(torchvision_retinanet, version),
+        weights_url=f"{_DOWNLOADS}/{file}",
+        weights_name="the COCO weights",
         converter=_CONVERTER,
-    ),
-    "retinanet-r50-coco-v2": Preset(
-        partial(torchvision_retinanet, 2),
-        weights_url=f"{_DOWNLOADS}/{_V2_FILE}",
-        converter=_CONVERTER,
-    ),
+    )
+    for name, version, file in [
+        ("retinanet-r50-coco", 1, _V1_FILE),
+        ("retinanet-r50-coco-v2", 2, _V2_FILE),
+    ]
 }
