@@ -42,7 +42,7 @@ class Frame:
 
     Attributes:
         height, width: The size of `image`.
-        picture: The decoder's picture, or None for a frame that was made from an array.
+        picture: The decoder's picture, or None if it was made from an array or by `make_image`.
     """
 
     def __init__(
@@ -95,8 +95,13 @@ Prepare: TypeAlias = Callable[[Frame], object]
 
 
 def make_image(frame: Frame) -> np.ndarray:
-    """Convert the frame now: the `Prepare` of a receiver that needs BGR."""
-    return frame.image
+    """Convert the frame now, and let its picture go: the `Prepare` of those who need only BGR.
+
+    The decoder can then use the picture's memory again. `frame.image` alone keeps both.
+    """
+    image = frame.image
+    frame.picture = None
+    return image
 
 
 def queue_depth(height: int, width: int, most: int) -> int:

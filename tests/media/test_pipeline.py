@@ -159,6 +159,11 @@ def test_an_image_can_be_asked_for_late_and_from_any_thread():
     assert shows(pickle.loads(pickle.dumps(frames[5])).image, 5)
 
 
+def test_a_receiver_of_images_does_not_hold_the_decoders_pictures():
+    with open_source(write_clip("a.mp4", scenes(2))) as source:
+        assert [frame.picture for frame in source] == [None, None]
+
+
 @pytest.mark.parametrize("padding", [b"", bytes(7)])
 def test_motion_jpeg_named_as_a_photo_is_reported(padding):
     write_image("photo.jpg", scenes(1)[0])
