@@ -114,9 +114,9 @@ def learned(tmp_path_factory):
 @pytest.fixture
 def brief_export_check(monkeypatch):
     """Export checks its file on the first image alone, as each takes seconds with a large model."""
-    from edgedet.export import check
+    from edgedet.export import reference
 
-    choose_images = check.choose_images
-    monkeypatch.setattr(check, "choose_images", lambda *arguments: choose_images(*arguments)[:1])
+    choose = reference.choose_images
+    monkeypatch.setattr(reference, "choose_images", lambda *arguments: choose(*arguments)[:1])
     # This part compares the first image with the second, and the tiny models cover it.
     monkeypatch.setattr("edgedet.runtime.parity.check.check_colour_order", lambda *arguments: None)
