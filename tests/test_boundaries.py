@@ -10,7 +10,18 @@ import edgedet
 
 ROOT = Path(edgedet.__file__).parent
 # Each imports only from those before it. docs/architecture.md shows the same order.
-DEVICE_SIDE = ["formats", "graph", "cuda", "media", "runtime", "engine", "detector", "pipeline"]
+DEVICE_SIDE = [
+    "formats",
+    "graph",
+    "cuda",
+    "media",
+    "runtime",
+    "engine",
+    "convert",
+    "resolve",
+    "detector",
+    "pipeline",
+]
 TRAINING_SIDE = ["config", "models", "data", "analysis", "quantize", "export", "train"]
 ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "api", "demo", "cli", "__main__"]
 # Its documented name puts it in `media`, but it is a user of the pipeline.

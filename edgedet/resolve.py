@@ -1,0 +1,16 @@
+"""Turns what the user named as a model into a file in edgedet's own form."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from edgedet.files import PathLike
+
+
+def resolve_model(model: PathLike, *, device: str = "cpu") -> Path:
+    """Return the plan, ONNX or TorchScript file to open for `model`. One of ours is itself.
+
+    Args:
+        device: Where the model will run: "auto", "cpu", "cuda" or "cuda:N".
+    """
+    return Path(model)
