@@ -41,7 +41,8 @@ class Preprocess:
     keep_ratio: bool = True
     # "opencv" is cv2.resize with INTER_LINEAR on uint8.
     # "torch" is unrounded float bilinear (align_corners=False).
-    resample: Literal["opencv", "torch"] = "opencv"
+    # "pillow" is Pillow's bilinear on uint8, which averages over all the pixels that it shrinks.
+    resample: Literal["opencv", "torch", "pillow"] = "opencv"
     # How a side that keeps the ratio becomes whole pixels. "half_even" is Python's `round`.
     rounding: Literal["half_up", "half_even", "down"] = "half_up"
     # Of centred padding, an odd pixel goes right or below.
