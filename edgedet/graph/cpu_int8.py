@@ -2,27 +2,33 @@
 
 The integers are the Q/DQ graph's own, and no rounding step is added. So a CPU shows what the plan
 will compute. A layer that feeds a Q becomes a QLinearConv. One whose result stays in float, before
-a residual Add or as an output, becomes an integer matrix product.
+a SiLU or a residual Add or as an output, becomes an integer matrix product. Concat and the like
+work on the bytes.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgedet.graph.edit import GraphEditor, attributes
 from edgedet.graph.half import to_float32
+from edgedet.graph.patterns import selected_inputs
 from edgedet.graph.writer import GraphWriter
 from edgedet.onnx_setup import load_onnxruntime
 
 _MICROSOFT = "com.microsoft"
-_KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape")
+_KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape", "Split", "Slice")
 _SIGNED_ZERO = 128  # The zero point at which uint8 holds int8's values.
 _LARGEST_BIAS = 2**30  # Leaves half of int32's range for the sum of the products.
+_CHANNEL_STEP = 4  # The fast convolution kernels need a multiple of this many input channels.
+_FEWEST_CHANNELS = 16  # With fewer, gathering patches takes longer than a float convolution.
 _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
@@ -62,6 +68,8 @@ class _IntegerConverter:
         self._index = self._op.index
         # The output of a Q -> the uint8 tensor that takes its place.
         self._unsigned: dict[str, tuple[str, _Encoding]] = {}
+        # An output of a Concat or the like -> the same, where it could be made from bytes.
+        self._picked: dict[str, tuple[str, _Encoding]] = {}
 
     def convert(self) -> ModelProto:
         for node in self._op.model.graph.node:
@@ -72,7 +80,8 @@ class _IntegerConverter:
             elif layer := self._as_integer_layer(node):
                 self._write_layer(layer)
             else:
-                self._op.keep(node)
+                self._op.keep(node)  # It is dropped later if all its readers take bytes.
+                self._pick_bytes(node)
         result = self._op.finish()
         result.opset_import.append(helper.make_opsetid(_MICROSOFT, 1))
         return result
@@ -80,7 +89,10 @@ class _IntegerConverter:
     def _quantise(self, node: NodeProto) -> None:
         if node.output[0] in self._unsigned:  # A QLinearConv has made it already.
             return
-        encoding = self._choose_encoding(node)
+        encoding, picked = self._choose_encoding(node), self._picked.get(node.input[0])
+        if picked and picked[1].scale == encoding.scale:
+            self._unsigned[node.output[0]] = picked
+            return
         tensor = self._op("QuantizeLinear", node.input[0], *self._parameters(encoding))
         self._replace_quantised(node, tensor, encoding)
 
@@ -91,6 +103,24 @@ class _IntegerConverter:
             self._op("DequantizeLinear", tensor, *self._parameters(encoding), name=node.output[0])
         else:
             self._op.keep(node)
+
+    def _pick_bytes(self, node: NodeProto) -> None:
+        """Repeat a Concat or the like on bytes, if its inputs all have one encoding."""
+        sources = [self._bytes_of(name) for name in selected_inputs(node)]
+        found = [source for source in sources if source is not None]
+        if not found or len(found) < len(sources):
+            return
+        encoding = found[0][1]
+        if all(other == encoding for _, other in found):
+            inputs = [tensor for tensor, _ in found] + node.input[len(found) :]
+            names = [""] * len(node.output)
+            outputs = self._op.several(node.op_type, names, *inputs, **attributes(node))
+            for name, output in zip(node.output, outputs, strict=True):
+                self._picked[name] = output, encoding
+
+    def _bytes_of(self, tensor: str) -> tuple[str, _Encoding] | None:
+        dequantise = self._index.made_by(tensor, "DequantizeLinear")
+        return self._unsigned.get(dequantise.input[0]) if dequantise else None
 
     def _choose_encoding(self, quantise: NodeProto) -> _Encoding:
         tensor = quantise.input[0]
@@ -141,7 +171,7 @@ class _IntegerConverter:
         bias_fits = np.abs(layer.integer_bias).max() < _LARGEST_BIAS
         if quantise and node.op_type == "Conv" and bias_fits:
             self._write_integer_conv(layer, pools, quantise)
-        elif settings.get("group", 1) == 1:
+        elif settings.get("group", 1) == 1 and not _has_thin_patches(layer):
             self._write_product(layer)
         else:  # A grouped convolution has no integer operator with a float result.
             weight = layer.weight * layer.weight_scale[:, None, None, None]
@@ -164,10 +194,17 @@ class _IntegerConverter:
         self, layer: _IntegerLayer, pools: list[NodeProto], quantise: NodeProto
     ) -> None:
         op, result = self._op, self._choose_encoding(quantise)
-        weight, weight_zero = self._weight(layer.weight, layer.encoding)
+        tensor, values = layer.input, layer.weight
+        missing = -values.shape[1] % _CHANNEL_STEP
+        if missing and attributes(layer.node).get("group", 1) == 1:  # As an image's 3 channels.
+            batch, _, height, width = self._shape_of_input(layer)
+            filler = op.constant(np.zeros((batch, missing, height, width), np.uint8))
+            tensor = op("Concat", tensor, filler, axis=1)
+            values = np.pad(values, [(0, 0), (0, missing), (0, 0), (0, 0)])
+        weight, weight_zero = self._weight(values, layer.encoding)
         tensor = op(
             "QLinearConv",
-            layer.input,
+            tensor,
             *self._parameters(layer.encoding),
             weight,
             layer.weight_scale,
@@ -208,20 +245,44 @@ class _IntegerConverter:
     def _patches(self, conv: _IntegerLayer) -> str:
         """Return (B, H, W, kernel rows * columns * C): what a convolution reads for each output."""
         op, settings = self._op, attributes(conv.node)
-        kernel, strides = conv.weight.shape[2:], np.array(settings.get("strides", [1, 1]))
-        top, left, bottom, right = settings.get("pads", [0, 0, 0, 0])
         tensor = op("Transpose", conv.input, perm=_TO_CHANNELS_LAST)
-        if top or left or bottom or right:
-            pads = [0, top, left, 0, 0, bottom, right, 0]
-            tensor = op("Pad", tensor, pads, self._byte(conv.encoding.zero))
-        if kernel == (1, 1) and (strides == 1).all():
+        batch, channels, height, width = self._shape_of_input(conv)
+        cells = _cells_read(height, width, conv.weight.shape[2:], settings)
+        if cells.shape == (height, width, 1, 1) and not any(settings.get("pads", [])):
             return tensor
-        # Each cell of the kernel reads one strided view of the input.
-        output_size = np.array(self._index.shape(conv.node.output[0])[2:])
-        span = (output_size - 1) * strides + 1
-        starts = np.array(list(product(*map(range, kernel)))) * settings.get("dilations", 1)
-        views = [op("Slice", tensor, start, start + span, [1, 2], strides) for start in starts]
-        return op("Concat", *views, axis=3)
+        padding = op.constant(np.full((batch, 1, channels), conv.encoding.zero, np.uint8))
+        pixels = op("Concat", op("Reshape", tensor, [0, -1, channels]), padding, axis=1)
+        patches = op("Gather", pixels, op.constant(cells), axis=1)
+        return op("Reshape", patches, [0, 0, 0, -1])
+
+    def _shape_of_input(self, layer: _IntegerLayer) -> list[int]:
+        """A Q/DQ pair's own tensors have no declared shape."""
+        tensor = layer.node.input[0]
+        while node := self._index.made_by(tensor, "DequantizeLinear", "QuantizeLinear"):
+            tensor = node.input[0]
+        return self._index.shape(tensor)
+
+
+def _has_thin_patches(layer: _IntegerLayer) -> bool:
+    _, channels, *kernel = layer.weight.shape
+    return channels < _FEWEST_CHANNELS and math.prod(kernel) > 1
+
+
+def _cells_read(
+    height: int, width: int, kernel: tuple[int, ...], settings: dict[str, Any]
+) -> np.ndarray:
+    """Return (H, W, kernel rows, kernel columns) int32: the pixels that each output reads.
+
+    Pixels are numbered row by row. The number after the last one stands for the padding.
+    """
+    top, left, bottom, right = settings.get("pads", [0, 0, 0, 0])
+    (stride_y, stride_x), (gap_y, gap_x) = (
+        settings.get(name, [1, 1]) for name in ("strides", "dilations")
+    )
+    pixels = np.arange(height * width, dtype=np.int32).reshape(height, width)
+    padded = np.pad(pixels, [(top, bottom), (left, right)], constant_values=pixels.size)
+    span = (kernel[0] - 1) * gap_y + 1, (kernel[1] - 1) * gap_x + 1
+    return sliding_window_view(padded, span)[::stride_y, ::stride_x, ::gap_y, ::gap_x]
 
 
 @cache

@@ -19,7 +19,13 @@ from edgedet.quantize.calibrate import calibrate
 from edgedet.quantize.equalise import equalise
 from edgedet.quantize.guard import meet_budget
 from edgedet.quantize.options import Int8Options, ModelOrigin
-from edgedet.quantize.placement import Recipe, find_layers, insert_qdq, total_macs
+from edgedet.quantize.placement import (
+    Recipe,
+    find_layers,
+    insert_qdq,
+    layers_to_quantize,
+    total_macs,
+)
 from edgedet.quantize.samples import Samples, choose_samples
 from edgedet.quantize.sensitivity import measure_sensitivity
 from edgedet.quantize.table import CalibrationTable, is_table, read_table, write_table
@@ -27,6 +33,7 @@ from edgedet.records import digest
 from edgedet.spec import ModelSpec
 
 TABLES = Path("calibration")
+_MOST_NAMED = 12  # Of the layers in FP16, in the report.
 
 
 def to_int8(graph: ModelProto, spec: ModelSpec, recipe: Recipe) -> ModelProto:
@@ -59,7 +66,7 @@ class Quantizer:
     def find_recipe(self) -> tuple[Recipe, list[str]]:
         """Return the recipe, and lines that tell the user what it is worth."""
         calib, layers = self.options.calib, find_layers(self.baseline)
-        if not layers:
+        if not layers_to_quantize(self.baseline):
             raise EdgedetError("This model has no layer that can run in INT8. Use --fp16.")
         if calib is not None and not is_table(calib):
             recipe, notes = self._from_images(calib)
@@ -77,7 +84,10 @@ class Quantizer:
                 "The INT8 scales name none of this model's layers. Calibrate with --calib."
             )
         share = int8_macs / total_macs(self.baseline)
-        kept = ", ".join(layer.name for layer in layers if not recipe.covers(layer)) or "none"
+        names = [layer.name for layer in layers if not recipe.covers(layer)]
+        kept = ", ".join(names[:_MOST_NAMED]) or "none"
+        if len(names) > _MOST_NAMED:
+            kept += f" and {len(names) - _MOST_NAMED} more"
         notes.append(f"{share:.1%} of the multiply-adds are in INT8. Layers kept in FP16: {kept}.")
         return recipe, notes
 
@@ -140,8 +150,9 @@ class Quantizer:
         if self.origin.learned_ranges:
             recipe = Recipe(ranges=self.origin.learned_ranges)
         else:
-            recipe = calibrate(graph, spec, files, self.options.method)
-        meter, layers = AccuracyMeter(graph, spec, samples, scratch), find_layers(graph)
+            recipe = calibrate(graph, spec, files, self.options.method, through_silu=True)
+        meter = AccuracyMeter(graph, spec, samples, scratch)
+        layers = list(filter(recipe.covers, find_layers(graph)))
 
         def measure(trial: Recipe) -> Accuracy:
             return meter.measure(to_int8(graph, spec, trial))

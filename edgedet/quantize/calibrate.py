@@ -14,7 +14,7 @@ from edgedet.graph.edit import GraphIndex
 from edgedet.graph.half import HALF_MAX
 from edgedet.quantize.equalise import choose_gains, equalise, find_links
 from edgedet.quantize.options import Method
-from edgedet.quantize.placement import Recipe, find_layers
+from edgedet.quantize.placement import Recipe, layers_to_quantize, scale_groups
 from edgedet.quantize.probe import Probe, network_input
 from edgedet.quantize.ranges import Histogram
 from edgedet.quantize.samples import read_all
@@ -24,18 +24,27 @@ from edgedet.terminal import progress_bar
 _GAIN_IMAGES = 32  # Gains are powers of two, so they need few.
 
 
-def calibrate(model: ModelProto, spec: ModelSpec, files: Sequence[Path], method: Method) -> Recipe:
-    """Return a recipe that has every layer in INT8.
+def calibrate(
+    model: ModelProto,
+    spec: ModelSpec,
+    files: Sequence[Path],
+    method: Method,
+    *,
+    through_silu: bool = False,
+) -> Recipe:
+    """Return a recipe that has every layer in INT8 that is worth it.
 
     Args:
         model: An FP32 graph of batch 1, whose NMS mode is "runtime".
         files: The images to measure it on.
         method: How a tensor's range is chosen from its histogram.
+        through_silu: Whether to equalise after a SiLU too. That adds a node, so a PyTorch model
+            cannot take such gains.
 
     Raises:
         EdgedetError: If a layer's input is too large for FP16, which the scales are stored in.
     """
-    gains, layers = _measure_gains(model, spec, files), find_layers(model)
+    gains, layers = _measure_gains(model, spec, files, through_silu), layers_to_quantize(model)
     tensors = {name: tensor for layer in layers for name, tensor in layer.tensors.items()}
     histograms = {tensor: Histogram() for tensor in tensors.values()}
     means = {tensor: np.zeros(1) for tensor in histograms}
@@ -51,6 +60,8 @@ def calibrate(model: ModelProto, spec: ModelSpec, files: Sequence[Path], method:
                 "over FP16's limit.\nExport this model in FP32."
             )
     ranges = {tensor: histogram.choose(method) for tensor, histogram in histograms.items()}
+    for group in scale_groups(model, ranges):
+        ranges |= dict.fromkeys(group, max(ranges[tensor] for tensor in group))
     return Recipe(
         ranges={name: _rounded(ranges[tensor]) for name, tensor in tensors.items()},
         gains=gains,
@@ -59,18 +70,18 @@ def calibrate(model: ModelProto, spec: ModelSpec, files: Sequence[Path], method:
 
 
 def _measure_gains(
-    model: ModelProto, spec: ModelSpec, files: Sequence[Path]
+    model: ModelProto, spec: ModelSpec, files: Sequence[Path], through_silu: bool
 ) -> dict[str, tuple[int, ...]]:
-    links, index = dict(find_links(model)), GraphIndex(model)
+    index = GraphIndex(model)
+    links = {name: link for name, link in find_links(model) if through_silu or not link.has_silu}
     if not links:
         return {}
     peaks = {link.tensor: np.zeros(1) for link in links.values()}
     few = files[:: math.ceil(len(files) / _GAIN_IMAGES)]
     for tensor, values in _observe(model, spec, list(peaks), few, "Measuring the channels"):
         peaks[tensor] = np.maximum(peaks[tensor], np.abs(values).max(axis=(0, 2, 3)))
-    return {
-        name: tuple(choose_gains(index, link, peaks[link.tensor])) for name, link in links.items()
-    }
+    gains = {name: choose_gains(index, link, peaks[link.tensor]) for name, link in links.items()}
+    return {name: tuple(values) for name, values in gains.items() if any(values)}
 
 
 def _observe(

@@ -1,7 +1,8 @@
 """Evens out the sizes of a tensor's channels, which all have to share one INT8 scale.
 
 The convolution that makes a channel is multiplied by a power of two, and those that read it are
-divided by the same. A ReLU between them does not mind, so in float nothing changes at all.
+divided by the same. A ReLU between them does not mind, so in float nothing changes at all. A SiLU
+does mind, so there the factors are a Mul after it, which only channels of very unlike sizes get.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex
+from edgedet.graph.patterns import silu_of
 from edgedet.quantize.placement import find_layers, grouped_weight
 
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.
 
 _LARGEST_GAIN = 5  # A channel that calibration hardly saw must not be raised without bound.
+_WORTH_A_NODE = 1.0  # The bits that the mean channel must win, to pay for a Mul after a SiLU.
 _NEGLIGIBLE = 1e-4  # The smallest share of the largest peak or weight that is taken at its word.
 _TINY = 1e-30  # Keeps logarithms and quotients finite.
 
@@ -27,8 +30,9 @@ class Link:
     """A convolution whose output only other convolutions read, all with weights of their own."""
 
     maker: NodeProto
-    tensor: str  # What the readers take: the maker's output, or that of its ReLU.
+    tensor: str  # What the readers take: the maker's output, or that of its ReLU or SiLU.
     readers: list[NodeProto]
+    has_silu: bool
 
 
 def find_links(model: ModelProto) -> Iterator[tuple[str, Link]]:
@@ -43,11 +47,12 @@ def find_links(model: ModelProto) -> Iterator[tuple[str, Link]]:
     for layer in find_layers(model):
         maker = layer.node
         relu = index.only_reader(maker.output[0], "Relu")
-        tensor = (relu or maker).output[0]
+        silu = silu_of(index, maker.output[0])
+        tensor = silu or (relu or maker).output[0]
         readers = index.readers[tensor]
         is_inner = bool(readers) and tensor not in index.outputs
         if is_inner and all(map(is_unshared_conv, [maker, *readers])):
-            yield layer.name, Link(maker, tensor, readers)
+            yield layer.name, Link(maker, tensor, readers, has_silu=silu is not None)
 
 
 def choose_gains(index: GraphIndex, link: Link, peaks: np.ndarray) -> list[int]:
@@ -68,7 +73,10 @@ def choose_gains(index: GraphIndex, link: Link, peaks: np.ndarray) -> list[int]:
     if not all_depthwise:
         used = np.max([_range_used(weight) for weight in weights], axis=0)
         log_size = (log_size - np.log2(used + _NEGLIGIBLE)) / 2  # The two meet halfway.
-    return np.rint(log_size.max() - log_size).clip(0, _LARGEST_GAIN).astype(int).tolist()
+    gains = np.rint(log_size.max() - log_size).clip(0, _LARGEST_GAIN).astype(int)
+    if link.has_silu and gains.mean() < _WORTH_A_NODE:
+        return [0] * len(gains)
+    return gains.tolist()
 
 
 def _range_used(magnitudes: np.ndarray) -> np.ndarray:
@@ -88,9 +96,10 @@ def equalised_weights(model: ModelProto, gains: Gains) -> dict[str, np.ndarray]:
     for layer, link in find_links(model):
         if layer not in gains:
             continue
-        factors = np.exp2(np.array(gains[layer], np.float32))
-        for name in link.maker.input[1:]:  # Its weight and bias have the output channels first.
-            changed[name] = (current(name).T * factors).T
+        factors = _factors(gains[layer])
+        if not link.has_silu:
+            for name in link.maker.input[1:]:  # Its weight and bias have the output channels first.
+                changed[name] = (current(name).T * factors).T
         for reader in link.readers:
             weight = current(reader.input[1])
             grouped = grouped_weight(reader, weight)
@@ -99,10 +108,26 @@ def equalised_weights(model: ModelProto, gains: Gains) -> dict[str, np.ndarray]:
     return changed
 
 
+def _factors(gains: Sequence[int]) -> np.ndarray:
+    return np.exp2(np.array(gains, np.float32))
+
+
 def equalise(model: ModelProto, gains: Gains) -> ModelProto:
     """Return a copy of an FP32 graph with the gains applied. Its outputs are the same."""
-    op = GraphEditor(model)
-    op.keep_all()
+    op = GraphEditor(model, "equalise/")
+    after_silu = {
+        link.tensor: _factors(gains[layer]).reshape(1, -1, 1, 1)
+        for layer, link in find_links(model)
+        if link.has_silu and layer in gains
+    }
+    for node in model.graph.node:
+        if (tensor := node.output[0]) in after_silu:
+            plain = f"{tensor}.unequalised"
+            op.keep(node, outputs=[plain])
+            op.declare(plain, TensorProto.FLOAT, op.index.shape(tensor))
+            op("Mul", plain, after_silu[tensor], name=tensor)
+        else:
+            op.keep(node)
     for name, values in equalised_weights(model, gains).items():
         op.constant(values, name)
     return op.finish()

@@ -1,21 +1,25 @@
 """Puts Q/DQ nodes into an FP32 graph, where TensorRT fuses them.
 
 Each Conv and Gemm gets int8 weights with a scale for each output channel, and a Q/DQ pair on its
-input. A residual Add gets a pair on its other input. Nothing comes between a layer and its ReLU or
-Add. Every scale is symmetric and exact in FP16, and biases stay in float.
+input. A residual Add gets a pair on its other input. Nothing comes between a layer and its ReLU,
+SiLU or Add. Where the input comes through Concat, Split, Slice, MaxPool or Resize, the same pair
+also stands before those, so that the layers which feed them can give integers.
+
+Every scale is symmetric and exact in FP16, and biases stay in float.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
+from edgedet.graph.patterns import selected_inputs, silu_of
 from edgedet.graph.regions import is_fp32
 
 LIMIT = 127  # The integer that the end of a range becomes.
@@ -52,14 +56,15 @@ class QuantizableLayer:
     name: str  # Its module's, from `layer_name`. It is the same at every batch size.
     node: NodeProto = field(repr=False)
     macs: int  # Multiply-adds in one run of the graph.
-    add: NodeProto | None = field(repr=False)  # The residual Add whose first input it is.
+    add: NodeProto | None = field(repr=False)  # The residual Add that its result goes to.
+    skip_input: int = 1  # Which of that Add's inputs comes from elsewhere.
 
     @property
     def tensors(self) -> dict[str, str]:
         """The tensors that are quantized for it, by the names of their ranges."""
         tensors = {self.name: self.node.input[0]}
         if self.add:
-            tensors[self.name + SKIP] = self.add.input[1]
+            tensors[self.name + SKIP] = self.add.input[self.skip_input]
         return tensors
 
 
@@ -90,8 +95,69 @@ def find_layers(model: ModelProto) -> list[QuantizableLayer]:
         calls[module] += 1
         if is_fp32(node):
             continue
-        layers.append(QuantizableLayer(name, node, _macs(index, node), _residual_add(index, node)))
-    return layers
+        layers.append(QuantizableLayer(name, node, _macs(index, node), *_residual(index, node)))
+    # Where two layers meet in an Add, it belongs to the first input's.
+    claimed = {layer.add.output[0] for layer in layers if layer.add and layer.skip_input == 1}
+    return [
+        replace(layer, add=None)
+        if layer.add and layer.skip_input == 0 and layer.add.output[0] in claimed
+        else layer
+        for layer in layers
+    ]
+
+
+def layers_to_quantize(model: ModelProto) -> list[QuantizableLayer]:
+    """Return those of `find_layers` that are worth it. The others lose much and gain nothing.
+
+    They are a transformer's linear layers, channel attention, and the sum over a softmax that
+    decodes a box's sides.
+    """
+    index = GraphIndex(model)
+    has_attention = any(
+        node.op_type == "Attention" or (node.op_type == "MatMul" and _follows_softmax(index, node))
+        for node in model.graph.node
+    )
+
+    def is_worth_it(node: NodeProto) -> bool:
+        if node.op_type == "Gemm":
+            return not has_attention
+        is_pooled = index.made_by(node.input[0], "GlobalAveragePool", "ReduceMean") is not None
+        return not (is_pooled or _follows_softmax(index, node))
+
+    return [layer for layer in find_layers(model) if is_worth_it(layer.node)]
+
+
+def _follows_softmax(index: GraphIndex, node: NodeProto) -> bool:
+    tensor = node.input[0]
+    while maker := index.made_by(tensor, "Transpose", "Reshape", "Cast"):
+        tensor = maker.input[0]
+    return index.made_by(tensor, "Softmax") is not None
+
+
+def scale_groups(model: ModelProto, tensors: Iterable[str]) -> list[set[str]]:
+    """Sort tensors into groups that need one scale, as they hold some of the same values.
+
+    With two scales, the layer that makes those values could not give them as integers.
+    """
+    index = GraphIndex(model)
+    groups: list[set[str]] = []  # These also hold the tensors that the values come through.
+    wanted = dict.fromkeys(tensors)
+    for tensor in wanted:
+        origins = _origins(index, tensor)
+        joined = origins.union(*(group for group in groups if group & origins))
+        groups = [group for group in groups if not group & origins] + [joined]
+    return [group.intersection(wanted) for group in groups]
+
+
+def _origins(index: GraphIndex, tensor: str) -> set[str]:
+    """Return a tensor, and all those that its values are picked from."""
+    return {tensor}.union(*(_origins(index, name) for name in _rounded_early(index, tensor)))
+
+
+def _rounded_early(index: GraphIndex, tensor: str) -> list[str]:
+    """Return the inputs of a tensor's maker that are rounded when the tensor is."""
+    inputs = selected_inputs(index.makers[tensor]) if tensor in index.makers else []
+    return [] if any(name in index.constants for name in inputs) else inputs
 
 
 def total_macs(model: ModelProto) -> int:
@@ -126,11 +192,14 @@ def _has_int8_form(index: GraphIndex, node: NodeProto) -> bool:
     return unscaled and settings.get("transB") == 1 and not settings.get("transA")
 
 
-def _residual_add(index: GraphIndex, node: NodeProto) -> NodeProto | None:
-    add = index.only_reader(node.output[0], "Add")
+def _residual(index: GraphIndex, node: NodeProto) -> tuple[NodeProto | None, int]:
+    """Return the Add that takes a layer's result, or its SiLU's, and which input is the other."""
+    result = silu_of(index, node.output[0]) or node.output[0]
+    add = index.only_reader(result, "Add")
     if add is None or is_fp32(add):
-        return None
-    return add if add.input[0] == node.output[0] and add.input[1] in index.makers else None
+        return None, 1
+    other = 1 if add.input[0] == result else 0
+    return (add, other) if add.input[other] in index.makers else (None, 1)
 
 
 def grouped_weight(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
@@ -155,7 +224,7 @@ def insert_qdq(model: ModelProto, recipe: Recipe) -> ModelProto:
     """Return the graph with the layers that the recipe covers in INT8. The rest is still FP32."""
     op = _QdqEditor(model)
     layers = {layer.node.output[0]: layer for layer in find_layers(model) if recipe.covers(layer)}
-    skips = {layer.add.output[0]: layer.name + SKIP for layer in layers.values() if layer.add}
+    skips = {layer.add.output[0]: layer for layer in layers.values() if layer.add}
     for node in model.graph.node:
         inputs, output = list(node.input), node.output[0]
         if output in layers:
@@ -164,8 +233,9 @@ def insert_qdq(model: ModelProto, recipe: Recipe) -> ModelProto:
             inputs[1], error = op.weight(inputs[1])
             if name in recipe.means:
                 inputs[2:] = [op.corrected_bias(node, error, recipe.means[name])]
-        elif skips.get(output) in recipe.ranges:
-            inputs[1] = op.activation(inputs[1], recipe.ranges[skips[output]])
+        elif output in skips and (name := skips[output].name + SKIP) in recipe.ranges:
+            skip = skips[output].skip_input
+            inputs[skip] = op.activation(inputs[skip], recipe.ranges[name])
         op.keep(node, inputs)
     return op.finish()
 
@@ -176,15 +246,42 @@ class _QdqEditor(GraphEditor):
     def __init__(self, model: ModelProto) -> None:
         super().__init__(model)
         self._dequantised: set[str] = set()
+        self._picked: set[str] = set()
+        self._scales: dict[str, list[float]] = defaultdict(list)  # Those of each tensor's pairs.
 
     def activation(self, tensor: str, magnitude: float) -> str:
-        """All the INT8 readers of a tensor share one Q/DQ pair."""
-        result = f"{tensor}.dequantised"
+        """All the INT8 readers of a tensor that have the same range share one Q/DQ pair."""
+        stem = self._stem(tensor, magnitude)
+        result, name = f"{stem}.dequantised", f"{stem}.int8"
         if result not in self._dequantised:
-            parameters, name = self._parameters(tensor, scale_for(magnitude)), f"{tensor}.int8"
-            self("QuantizeLinear", tensor, *parameters, name=name, label=f"{name}/QuantizeLinear")
+            source = self._picked_from_rounded(tensor, magnitude)
+            parameters = self._parameters(stem, scale_for(magnitude))
+            self("QuantizeLinear", source, *parameters, name=name, label=f"{name}/QuantizeLinear")
             self._dequantise(name, parameters, result)
         return result
+
+    def _stem(self, tensor: str, magnitude: float) -> str:
+        """Return how the names of a tensor's forms at this range begin."""
+        scales, scale = self._scales[tensor], float(scale_for(magnitude))
+        if scale not in scales:
+            scales.append(scale)
+        return f"{tensor}.{scales.index(scale)}" if scales.index(scale) else tensor
+
+    def _picked_from_rounded(self, tensor: str, magnitude: float) -> str:
+        """Repeat a Concat or the like on rounded inputs. Float readers keep the original."""
+        early = _rounded_early(self.index, tensor)
+        if not early:
+            return tensor
+        maker = self.index.makers[tensor]
+        copies = {name: f"{self._stem(name, magnitude)}.picked" for name in maker.output}
+        if copies[tensor] not in self._picked:
+            inputs = [self.activation(name, magnitude) for name in early]
+            self.keep(maker, [*inputs, *maker.input[len(early) :]], copies.values())
+            self.nodes[-1].name = f"{copies[tensor]}/{maker.op_type}"
+            for name, copy in copies.items():
+                self.declare(copy, TensorProto.FLOAT, self.index.shape(name) or None)
+            self._picked.update(copies.values())
+        return copies[tensor]
 
     def weight(self, name: str) -> tuple[str, np.ndarray]:
         """Also return the rounding error. Each use has its own DQ, for TensorRT to fuse with it."""

@@ -69,16 +69,17 @@ def measure_sensitivity(
         files: The calibration images, of which a few are used.
     """
     heads = [_WatchedHead(spec.decode, *spec.decode.tensors[:2])]
-    proposal_tensors: list[str] = []
+    # A trial is fed FP32's choice of queries or proposals: its own rows could not be compared.
+    choices = [node.output[1] for node in model.graph.node if node.op_type == "TopK"]
     if spec.two_stage:
         node = next(node for node in model.graph.node if node.op_type == PROPOSALS)
         heads.append(_WatchedHead(spec.two_stage.proposals, *node.input[:2]))
-        proposal_tensors = list(node.output)
+        choices += node.output
     watched = [name for head in heads for name in (head.class_tensor, head.box_tensor)]
 
     count = int(np.clip(_BUDGET_MACS / sum(layer.macs for layer in layers), 1, _MOST_IMAGES))
     stride = len(files) // (_CANDIDATES_PER_IMAGE * count) + 1
-    fp32 = Probe(model, spec, watched + proposal_tensors)
+    fp32 = Probe(model, spec, watched + choices)
     runs = [fp32(network_input(image, spec)) for image in read_all(files[::stride])]
     # An image with no objects says little about any layer, so the busiest are kept.
     runs.sort(key=lambda run: np.square(heads[0].scores(run)).sum(), reverse=True)
@@ -89,8 +90,7 @@ def measure_sensitivity(
         for layer in bar.track(layers, description="Ranking the layers"):
             others = tuple(other.name for other in layers if other is not layer)
             trial = insert_qdq(model, replace(recipe, fp16_layers=others))
-            # It is fed FP32's proposals: its own would give rows that cannot be compared.
-            trial = _with_inputs(trial, proposal_tensors)
+            trial = _with_inputs(trial, choices)
             int8 = Probe(trial, replace(spec, precision="int8"), watched)
             harm[layer.name] = 0.0
             for expected in runs:
@@ -103,8 +103,7 @@ def _with_inputs(model: ModelProto, tensors: list[str]) -> ModelProto:
     """Make inner tensors inputs of the graph."""
     op = GraphEditor(model)
     for node in model.graph.node:
-        if node.output[0] not in tensors:
-            op.keep(node)
+        op.keep(node, outputs=[f"{n}.unused" if n in tensors else n for n in node.output])
     result = op.finish()
     result.graph.input.extend(value for value in model.graph.value_info if value.name in tensors)
     return result

@@ -74,9 +74,14 @@ class _Rounding(TorchFunctionMode):
                 rounded = _round_through(weight, peaks.clamp(min=1e-8) / LIMIT)
                 args = (self._activation(args[0], name), rounded, *args[2:])
         elif func in (Tensor.add, Tensor.add_):
-            skip = self._makers.get(args[0], "") + SKIP  # The other branch of a residual sum.
-            if skip in self._model.rows:
-                args = (args[0], self._activation(args[1], skip))
+            first, second = (self._makers.get(term, "") + SKIP for term in args[:2])
+            if first in self._model.rows:  # The other branch of a residual sum is rounded.
+                args = (args[0], self._activation(args[1], first))
+            elif second in self._model.rows:
+                term = self._activation(args[0], second)
+                args = (term.clone() if func is Tensor.add_ else term, args[1])
+        elif func is F.silu:
+            name = self._makers.get(args[0])
         result = func(*args, **(kwargs or {}))
         if name:
             self._makers[result] = name

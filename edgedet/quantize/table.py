@@ -14,7 +14,7 @@ from edgedet.quantize.placement import Recipe
 from edgedet.records import digest, from_plain, require
 from edgedet.spec import Preprocess, upgrade_preprocess
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 reads the same, but has no gains or skip ranges after a SiLU.
 _MARK = "edgedet_calibration"  # The key of the format's version.
 _HEAD_BYTES = 100  # That key is the first, so it lies within these.
 _MAX_BYTES = 64 << 20

@@ -160,8 +160,8 @@ def test_a_failure_halfway_leaves_nothing(trained, data, monkeypatch):
 def spoil(monkeypatch, spoilt):
     """Make calibration give the layers that `spoilt` picks a range that rounds all to zero."""
 
-    def calibrate_badly(*arguments):
-        recipe = calibrate.calibrate(*arguments)
+    def calibrate_badly(*arguments, **options):
+        recipe = calibrate.calibrate(*arguments, **options)
         recipe.ranges.update({name: 6e4 for name in recipe.ranges if spoilt(name)})
         return recipe
 

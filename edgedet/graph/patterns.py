@@ -1,0 +1,32 @@
+"""Finds the small patterns of nodes that INT8 placement and the CPU's integer form both rely on."""
+
+from __future__ import annotations
+
+from onnx import NodeProto
+
+from edgedet.graph.edit import GraphIndex, attributes
+from edgedet.graph.regions import is_fp32
+
+
+def selected_inputs(node: NodeProto) -> list[str]:
+    """Return the inputs whose values a node only picks and rearranges. Most nodes have none.
+
+    Rounding before such a node gives the same as rounding after it, so it can run on integers.
+    """
+    if is_fp32(node):
+        return []
+    if node.op_type == "Concat":
+        return list(node.input)
+    is_nearest = node.op_type == "Resize" and attributes(node).get("mode", b"nearest") == b"nearest"
+    is_pool = node.op_type == "MaxPool" and len(node.output) == 1
+    return [node.input[0]] if is_nearest or is_pool or node.op_type in ("Split", "Slice") else []
+
+
+def silu_of(index: GraphIndex, tensor: str) -> str | None:
+    """Return the result of x * sigmoid(x), if nothing else reads the tensor x."""
+    readers = index.readers[tensor]
+    if [node.op_type for node in readers] != ["Sigmoid", "Mul"] or tensor in index.outputs:
+        return None
+    sigmoid, product = readers
+    is_silu = index.only_reader(sigmoid.output[0], "Mul") is product
+    return product.output[0] if is_silu else None
