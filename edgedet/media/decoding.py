@@ -122,6 +122,7 @@ class VideoDecoder:
         self.interval = float(1 / rate) if rate and rate <= _MAX_FPS else 1 / DEFAULT_FPS
         self.count = 0  # Pictures so far.
         self.damaged = False
+        self._interlaced = False
         self.orientation = 0  # As in EXIF. Known after the first frame.
         self._has_pts = container.format.name != "avi"  # FFmpeg's guesses there are out of order.
         # The container's word overrides the codec's, which may change in mid-stream.
@@ -139,6 +140,26 @@ class VideoDecoder:
             return []
         return [self._picture(frame) for frame in frames]
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether `decode_if_needed` may be used from here on.
+
+        Not with interlaced H.264, where a packet may hold half a picture. Nor with HEVC, where
+        FFmpeg would also skip pictures that a higher temporal layer refers to.
+        """
+        is_plain_h264 = self._codec.name == "h264" and not self._interlaced
+        return self._has_pts and self.count > 0 and (is_plain_h264 or self._codec.codec.intra_only)
+
+    def decode_if_needed(self, packet: av.Packet) -> list[Picture]:
+        """As `decode`, but leave the packet's own picture out unless others are built on it."""
+        if self._codec.codec.intra_only:
+            return []
+        self._codec.skip_frame = "NONREF"
+        try:
+            return self.decode(packet)
+        finally:
+            self._codec.skip_frame = "DEFAULT"
+
     def decode_alone(self, keyframe: av.Packet) -> list[Picture]:
         """Decode a keyframe without the packets around it."""
         pictures = self.decode(keyframe) + self.decode(None)
@@ -153,6 +174,7 @@ class VideoDecoder:
     def _picture(self, frame: av.VideoFrame) -> Picture:
         self.count += 1
         self.damaged |= frame.is_corrupt
+        self._interlaced |= frame.interlaced_frame
         if not self.orientation:  # Once only: reading side data puts a frame in a reference cycle.
             self.orientation = _orientation(frame)
         ticks = frame.pts if self._has_pts else frame.dts

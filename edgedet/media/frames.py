@@ -30,6 +30,14 @@ class Picture:
     orientation: int = 1  # The EXIF orientation, 1 to 8, that turns `decoded` upright.
 
 
+@dataclass(frozen=True)
+class Undecoded:
+    """Stands in for a picture that nobody wanted, so that the later ones keep their numbers."""
+
+    time: float
+    duration: float
+
+
 class Frame:
     """One picture of a source. Its size and time cost nothing; `image` is made on first use.
 
@@ -39,6 +47,7 @@ class Frame:
         time: Seconds since its video's first frame. 0 for an image file.
         source: The file, or the stream's address without its password.
         duration: Seconds for which it is shown. 0 for an image file.
+        utc: When a live frame arrived, as `time.time()` gives it. None for a file.
 
     Attributes:
         height, width: The size of `image`.
@@ -52,7 +61,9 @@ class Frame:
         time: float,
         source: str,
         duration: float = 0.0,
+        utc: float | None = None,
     ) -> None:
+        self.utc = utc
         self.index = index
         self.time = time
         self.source = source
@@ -73,9 +84,9 @@ class Frame:
                 self._pixels = self._pixels.render()
             return self._pixels
 
-    def __reduce__(self) -> tuple[type[Frame], tuple[np.ndarray, int, float, str, float]]:
+    def __reduce__(self) -> tuple[type[Frame], tuple[object, ...]]:
         """Copy and pickle it as its image, since a decoder's picture cannot leave the process."""
-        return Frame, (self.image, self.index, self.time, self.source, self.duration)
+        return Frame, (self.image, self.index, self.time, self.source, self.duration, self.utc)
 
     def __repr__(self) -> str:
         return f"<Frame {self.index} of {self.source}: {self.width}x{self.height}, {self.time:g} s>"
@@ -120,7 +131,7 @@ class Timeline:
         self._last = -1.0
         self._next = 0.0
 
-    def place(self, picture: Picture) -> float:
+    def place(self, picture: Picture | Undecoded) -> float:
         """Return the next picture's time, in seconds since the first."""
         time = self._next
         if picture.time is not None:
@@ -129,6 +140,11 @@ class Timeline:
             time = picture.time + self._offset
         self._last, self._next = time, time + picture.duration
         return time
+
+    @property
+    def offset(self) -> float | None:
+        """What is added to the source's own times at present. None until a picture had one."""
+        return self._offset
 
     def resume(self, pause: float) -> None:
         """Start on a new clock, `pause` seconds after the last picture."""

@@ -25,6 +25,7 @@ from edgedet.media import gstreamer
 from edgedet.media.addresses import is_pipeline, is_url, redact
 from edgedet.media.decoding import is_recording, open_container
 from edgedet.media.images import IMAGE_SUFFIXES, count_pages, list_folder
+from edgedet.media.pacing import check_fps
 from edgedet.media.video import count_frames, is_motion_jpeg
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ _PLAYLISTS = (".m3u", ".m3u8", ".mpd", ".ffconcat", ".sdp")
 
 SourceLike: TypeAlias = "str | os.PathLike[str] | int"
 Sources: TypeAlias = "SourceLike | Sequence[SourceLike]"
+Rates: TypeAlias = "float | Sequence[float | None] | None"
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,21 +53,40 @@ class Input:
     name: str  # Safe to show. No two videos or streams share one.
     live: bool = False
     frames: int | None = None  # As its header states, if it does.
+    fps: float | None = None  # How many frames a second to look at. None is all.
 
 
-def find_inputs(sources: Sources) -> list[Input]:
-    """Return the files and streams that `sources` stand for. Subfolders are not searched."""
+def find_inputs(sources: Sources, fps: Rates = None) -> list[Input]:
+    """Return the files and streams that `sources` stand for. Subfolders are not searched.
+
+    Args:
+        fps: As in `open_source`.
+    """
     named = [sources] if isinstance(sources, (str, os.PathLike, int)) else list(sources)
     if not named:
         raise EdgedetError("No source was given. Name a video, image, folder, camera or stream.")
+    given = fps if isinstance(fps, (list, tuple)) else [fps] * len(named)
+    if len(given) != len(named):
+        raise EdgedetError(f"Got {len(given)} rates for {len(named)} sources. Give one for each.")
+    paced = zip(named, list(map(check_fps, given)), strict=True)
     inputs, seen = [], Counter[str]()
-    for item in (item for source in named for item in _identify(source)):
+    for item in (_at_rate(item, rate) for source, rate in paced for item in _identify(source)):
         if item.kind != "image":
             seen[item.name] += 1
         # Told apart by their order, since even a hash of a login would give a weak password away.
         repeat = seen[item.name]
         inputs.append(replace(item, name=f"{item.name}#{repeat}") if repeat > 1 else item)
     return _find_recordings(inputs)
+
+
+def _at_rate(item: Input, fps: float | None) -> Input:
+    """Return `item` as read at `fps`. Image files have no times, so all of them are looked at."""
+    if fps is None or item.kind == "image":
+        return item
+    frames = None
+    if item.kind == "video" and item.frames:
+        frames = count_frames(item.address, item.name, fps)
+    return replace(item, fps=fps, frames=frames)
 
 
 def input_files(inputs: Sequence[Input]) -> list[str]:

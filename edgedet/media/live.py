@@ -25,6 +25,7 @@ from edgedet.media.decoding import (
     open_container,
 )
 from edgedet.media.frames import Frame, Picture, Prepare, SourceChange, Timeline
+from edgedet.media.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class LiveFeed:
         connect: Opens the source, each time that it is lost.
         problems: Holds the reason for as long as the source has never given a frame, while it is
             tried again. With None, for a source that runs alone, that ends it with a `failure`.
+        fps: How many frames a second to offer. The others do not count as dropped.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class LiveFeed:
         connect: Callable[[], Connection],
         changed: threading.Condition,
         problems: list[str] | None = None,
+        *,
+        fps: float | None = None,
     ) -> None:
         self.name = name
         self.dropped = 0
@@ -69,6 +73,7 @@ class LiveFeed:
         self._waiting: list[Frame | SourceChange] = []  # In order, with at most one frame.
         self._up = False
         self._timeline = Timeline()
+        self._pacer = Pacer(fps)
         self._count = 0
         self._last_seen: float | None = None
         self._closed = threading.Event()
@@ -148,18 +153,24 @@ class LiveFeed:
             if picture is None:
                 self.dropped += 1
             else:
-                changes = [item for item in self._waiting if isinstance(item, SourceChange)]
-                if len(changes) < len(self._waiting):  # The last frame was not taken.
-                    self.dropped += 1
                 if not self._up:
                     self._up = True
-                    changes.append(SourceChange(self.name, "up"))
-                stamp = self._timeline.place(picture)
-                frame = Frame(picture, self._count, stamp, self.name, picture.duration)
-                self._waiting = [*changes, frame]
+                    self._waiting.append(SourceChange(self.name, "up"))
+                    self._changed.notify_all()
                 self._last_seen = time.monotonic()
-                self._changed.notify_all()
+                stamp = self._timeline.place(picture)
+                if self._pacer.take(stamp, picture.duration):
+                    duration = self._pacer.shown_for(picture.duration)
+                    frame = Frame(picture, self._count, stamp, self.name, duration, time.time())
+                    self._replace_frame(frame)
             self._count += 1
+
+    def _replace_frame(self, frame: Frame) -> None:
+        changes = [item for item in self._waiting if isinstance(item, SourceChange)]
+        if len(changes) < len(self._waiting):  # The last frame was not taken.
+            self.dropped += 1
+        self._waiting = [*changes, frame]
+        self._changed.notify_all()
 
 
 def read_stream(address: str, name: str) -> Connection:

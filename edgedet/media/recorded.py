@@ -94,13 +94,13 @@ def _video_frames(item: Input, share: int | None) -> Iterator[Frame]:
     if item.kind == "video" and not is_url(item.address):
         require_file(item.address, "video")
     if item.kind == "pipeline":
-        yield from to_frames(read_pipeline(item.address), item.name)
+        yield from to_frames(read_pipeline(item.address), item.name, item.fps)
     elif item.kind == "animation":
-        yield from read_animation(item.address, item.name, share)
+        yield from read_animation(item.address, item.name, share, item.fps)
     elif share:
         yield from sample_video(item.address, item.name, share)
     else:
-        yield from read_video(item.address, item.name)
+        yield from read_video(item.address, item.name, item.fps)
 
 
 class _LoadedImage(NamedTuple):

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from edgedet.errors import EdgedetError
 from edgedet.media.frames import Frame, Prepare, SourceChange, make_image, queue_depth
 from edgedet.media.gstreamer import read_pipeline
-from edgedet.media.inputs import Input, Sources, find_inputs
+from edgedet.media.inputs import Input, Rates, Sources, find_inputs
 from edgedet.media.live import Connection, LiveFeed, read_stream
 from edgedet.media.recorded import read_files
 from edgedet.media.video import spread
@@ -27,16 +27,19 @@ _CLOSE_S = 2  # How long `close` waits. A thread on a silent network ends later,
 _FromFeeds = list[tuple[LiveFeed, Frame | SourceChange]]
 
 
-def open_source(source: Sources) -> Source:
+def open_source(source: Sources, *, fps: Rates = None) -> Source:
     """Open one source or a list of them. Use the result in a `with` block, and iterate over it.
 
     Args:
         source: A video, image, folder, camera number, address or GStreamer pipeline.
+        fps: Look at only this many frames a second of each video or camera, chosen by their times.
+            A list gives each source its own rate, where None is every frame. A frame keeps its
+            `index` and `time`, and its `duration` covers the skipped frames.
 
     Raises:
         EdgedetError: If a source does not exist, or a folder holds no image or video.
     """
-    return Source(find_inputs(source))
+    return Source(find_inputs(source, fps))
 
 
 class Source:
@@ -86,9 +89,9 @@ class Source:
     def __iter__(self) -> Iterator[Frame]:
         return chain.from_iterable(self.batches(1))
 
-    def batches(self, size: int) -> Iterator[list[Frame]]:
+    def batches(self, size: int, prepare: Prepare = make_image) -> Iterator[list[Frame]]:
         """Yield up to `size` frames at a time. A live frame never waits for a batch to fill."""
-        for items in self.read(size, make_image):
+        for items in self.read(size, prepare):
             if frames := [item for item in items if isinstance(item, Frame)]:
                 yield frames
 
@@ -141,7 +144,7 @@ class Source:
         if item.kind == "pipeline":
             connect = partial(read_pipeline, item.address)
         problems = self.problems if self._keep_trying else None
-        return LiveFeed(item.name, connect, self._changed, problems)
+        return LiveFeed(item.name, connect, self._changed, problems, fps=item.fps)
 
     def _take(self, size: int, *, wait: bool) -> list[Frame | SourceChange] | None:
         """Return the next batch, which is empty if none is ready yet, or None at the end."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,8 +19,10 @@ from edgedet.errors import EdgedetError
 from edgedet.media import gstreamer
 from edgedet.media.addresses import is_url
 from edgedet.media.decoding import VideoDecoder, open_container
-from edgedet.media.frames import DEFAULT_FPS, Frame, Picture, Timeline
+from edgedet.media.frames import DEFAULT_FPS, Frame, Picture, Timeline, Undecoded
 from edgedet.media.images import JPEG_START, count_pages, orient, read_pages, upright_size
+from edgedet.media.pacing import Pacer
+from edgedet.media.skipping import SkippingDecoder
 
 _SPARSE = 500  # With more frames than this between samples, only keyframes are decoded.
 # The mean difference between two decoders. Rounding gives up to 3 levels, and a wrong range more.
@@ -28,12 +30,20 @@ _MAX_LEVELS_APART = 4
 _TS_PACKET_SIZES = (188, 192, 204)  # Plain, with a timestamp (M2TS), and with error correction.
 
 
-def count_frames(address: str, name: str) -> int | None:
-    """Return the number of frames that the header states or implies. Refuses what is no video."""
+def count_frames(address: str, name: str, fps: float | None = None) -> int | None:
+    """Return the number of frames that the header states or implies. Refuses what is no video.
+
+    Args:
+        fps: Count only those that are looked at, at this rate.
+    """
     with open_container(address, name) as container:
         decoder = VideoDecoder(container, name)
         implied = round((container.duration or 0) / av.time_base / decoder.interval)
-        return decoder.stream.frames or implied or None
+        frames = decoder.stream.frames or implied
+        if frames and fps:
+            last_time = (frames - 1) * decoder.interval
+            frames = min(frames, Pacer(fps).tick(last_time, decoder.interval) + 1)
+        return frames or None
 
 
 def is_motion_jpeg(path: str) -> bool:
@@ -44,28 +54,44 @@ def is_motion_jpeg(path: str) -> bool:
     return False
 
 
-def read_animation(path: str, name: str, count: int | None = None) -> Iterator[Frame]:
+def read_animation(
+    path: str, name: str, count: int | None = None, fps: float | None = None
+) -> Iterator[Frame]:
     """Yield the frames of an animated image or the pages of a TIFF: all, or `count` of them."""
     wanted = set(spread(count_pages(path), count)) if count else None
-    time = 0.0
+    time, pacer = 0.0, Pacer(fps)
     for index, (image, seconds) in enumerate(read_pages(path)):
         duration = seconds or 1 / DEFAULT_FPS
-        if wanted is None or index in wanted:
-            yield Frame(image, index, time, name, duration)
+        if (wanted is None or index in wanted) and pacer.take(time, duration):
+            yield Frame(image, index, time, name, pacer.shown_for(duration))
         time += duration
 
 
-def read_video(address: str, name: str) -> Iterator[Frame]:
-    """Yield every frame. If the video is cut or damaged, raise after the last one."""
-    return to_frames(_pictures(address, name), name)
+def read_video(address: str, name: str, fps: float | None = None) -> Iterator[Frame]:
+    """Yield every frame, or `fps` a second. If the video is cut or damaged, raise at its end."""
+    timeline, pacer = Timeline(), Pacer(fps)
+    return _frames(_pictures(address, name, timeline, pacer), name, timeline, pacer)
 
 
-def to_frames(pictures: Generator[Picture, None, None], name: str) -> Iterator[Frame]:
+def to_frames(
+    pictures: Generator[Picture, None, None], name: str, fps: float | None = None
+) -> Iterator[Frame]:
     """Number and time the pictures of the source `name`. With none, raise `EdgedetError`."""
-    timeline, index = Timeline(), -1
+    return _frames(pictures, name, Timeline(), Pacer(fps))
+
+
+def _frames(
+    pictures: Generator[Picture | Undecoded, None, None],
+    name: str,
+    timeline: Timeline,
+    pacer: Pacer,
+) -> Iterator[Frame]:
+    index = -1
     with closing(pictures):
         for index, picture in enumerate(pictures):
-            yield Frame(picture, index, timeline.place(picture), name, picture.duration)
+            time = timeline.place(picture)
+            if isinstance(picture, Picture) and pacer.take(time, picture.duration):
+                yield Frame(picture, index, time, name, pacer.shown_for(picture.duration))
     if index < 0:
         raise EdgedetError(f"{name} has no frames. Check that it plays.")
 
@@ -107,7 +133,9 @@ def spread(total: int, count: int) -> list[int]:
     return [(2 * part + 1) * total // (2 * count) for part in range(count)]
 
 
-def _pictures(address: str, name: str) -> Generator[Picture, None, None]:
+def _pictures(
+    address: str, name: str, timeline: Timeline, pacer: Pacer
+) -> Generator[Picture | Undecoded, None, None]:
     done = 0
     url = Path(address).absolute().as_uri()
     if os.path.isfile(address) and (pipeline := gstreamer.hardware_pipeline(url)):
@@ -121,7 +149,12 @@ def _pictures(address: str, name: str) -> Generator[Picture, None, None]:
                     return
     with open_container(address, name) as container:
         decoder = VideoDecoder(container, name)
-        yield from islice(_decode(decoder, _packets(container, decoder, name), name), done, None)
+        packets = _packets(container, decoder, name)
+        if pacer.fps and not done:
+            skipper = SkippingDecoder(decoder, timeline, pacer)
+            yield from skipper.fill_gaps(_decode(decoder, packets, name, skipper.decode))
+        else:
+            yield from islice(_decode(decoder, packets, name), done, None)
 
 
 def _on_hardware(address: str, name: str, pipeline: str) -> Iterator[Picture]:
@@ -162,9 +195,14 @@ def _look_alike(image: np.ndarray, expected: np.ndarray) -> bool:
     return bool(np.abs(image.astype(np.int16) - expected).mean() <= _MAX_LEVELS_APART)
 
 
-def _decode(decoder: VideoDecoder, packets: Iterator[av.Packet], name: str) -> Iterator[Picture]:
+def _decode(
+    decoder: VideoDecoder,
+    packets: Iterator[av.Packet],
+    name: str,
+    decode: Callable[[av.Packet], list[Picture]] | None = None,
+) -> Iterator[Picture]:
     try:
-        yield from chain.from_iterable(map(decoder.decode, packets))
+        yield from chain.from_iterable(map(decode or decoder.decode, packets))
     except EdgedetError:
         yield from decoder.decode(None)
         raise
