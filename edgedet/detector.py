@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import threading
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from edgedet.box_filter import BoxFilter, ClassNames, Thresholds, read_thresholds
 from edgedet.cuda.driver import using_gpu
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
 from edgedet.formats.model_file import model_kind, read_spec
+from edgedet.openvino_setup import is_x86, openvino_installed
+from edgedet.resolve import resolve_model
 from edgedet.runtime.backend import Backend
+from edgedet.runtime.overlap import Lanes, Overlap
 from edgedet.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -29,9 +35,13 @@ if TYPE_CHECKING:
 
 Device = str  # "auto", "cpu", "cuda" or "cuda:N".
 
+log = logging.getLogger(__name__)
+
+_CPU_BACKENDS = ("auto", "openvino", "onnxruntime")
+_BACKEND_VARIABLE = "EDGEDET_BACKEND"
 _MAX_THREADS = 1024
 # A back end keeps scores strictly above its threshold, and may round differently. So it is given a
-# slightly lower one, and `Detections.above` has the last word.
+# slightly lower one, and the filter has the last word.
 _THRESHOLD_MARGIN = 1e-4
 _STREAM_ATTRIBUTES = ("handle", "cuda_stream", "ptr")  # Of PyCUDA, PyTorch and CuPy.
 
@@ -43,39 +53,50 @@ class Detector:
             found = detector("street.jpg")
 
     Args:
-        path: The model. Its kind is read from its content, not from its name.
+        path: The model: a file, whose kind is read from its content, or a pretrained model's name.
         score_thr: Keep scores of at least this. By default, all that the model lets through.
+            Classes can have their own, as in "0.4,car=0.6" or {"*": 0.4, "car": 0.6}.
+        classes: The names of the classes to keep. Labels and `classes` stay those of the model.
         device: A plan needs a GPU and an ONNX file runs on the CPU. With "auto", TorchScript
             runs on a GPU if PyTorch has one. "cuda:1" names a GPU; "cuda" is that of the current
             CUDA context, or else the first.
         stream: The CUDA stream to run on: its handle, or a PyCUDA, CuPy or PyTorch stream.
         threads: How many CPU threads run the network. By default, one for each core.
+        backend: What runs an ONNX file: "openvino", "onnxruntime" or "auto", which is OpenVINO on
+            x86 if it is installed and can run the file. By default $EDGEDET_BACKEND, or "auto".
     """
 
     def __init__(
         self,
         path: PathLike,
         *,
-        score_thr: float | None = None,
+        score_thr: Thresholds | None = None,
+        classes: ClassNames | None = None,
         device: Device = "auto",
         stream: Any = None,
         threads: int | None = None,
+        backend: str | None = None,
     ) -> None:
-        if score_thr is not None and not (isinstance(score_thr, Real) and 0 <= score_thr <= 1):
-            raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr!r}.")
+        read_thresholds(score_thr)
         parse_device(device)
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
             raise EdgedetError(
                 f"The number of threads must be 1 to {_MAX_THREADS}, not {threads!r}."
             )
-        self.path = Path(path)
-        self.spec = read_spec(path)
-        self.score_thr = None if score_thr is None else float(score_thr)
+        backend = _chosen_backend(backend)
+        self.path = resolve_model(path, device=str(device))
+        self.spec = read_spec(self.path)
+        self.filter = BoxFilter(self.spec.classes, classes=classes, score_thr=score_thr)
+        self.score_thr = None if score_thr is None else self.filter.lowest
+        self._filters = score_thr is not None or classes is not None
         self._stream = stream  # The object owns the handle, so it must live as long as we do.
         self._lock = threading.RLock()
         self._closed = False
         spec = _with_threshold(self.spec, self.score_thr)
-        self.backend = _open_backend(self.path, spec, device, _stream_handle(stream), threads)
+        self.backend = _open_backend(
+            self.path, spec, device, _stream_handle(stream), threads, backend
+        )
+        self._lanes = Lanes(self.backend)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -94,22 +115,39 @@ class Detector:
         return self.batch([image])[0]
 
     def batch(self, images: Iterable[Any]) -> list[Detections]:
-        """Detect in any number of images or image files of any sizes, `spec.batch` at a time."""
+        """Detect in any number of images or image files of any sizes, `spec.batch` at a time.
+
+        The images of a list or tuple are worked on side by side, where that is faster.
+        """
         if isinstance(images, (str, os.PathLike)):
             raise EdgedetError(
                 "Detector.batch takes a list of images. For a folder or video, use Detector.stream."
             )
         results: list[Detections] = []
         remaining = (_as_array(image, self.backend.on_gpu) for image in images)
-        while chunk := list(islice(remaining, self.spec.batch)):
+        chunks = iter(lambda: list(islice(remaining, self.spec.batch)), [])
+        # An iterator may fill one array again and again, so its images cannot wait.
+        if isinstance(images, (list, tuple)) and len(images) > self.spec.batch:
+            overlap = self.overlap()
+            for chunk in chunks:
+                results += overlap.submit(chunk)
+            return results + overlap.drain()
+        for chunk in chunks:
             with self._exclusive_use():
                 results += self.backend.detect(chunk)
-        if self.score_thr is None:
-            return results
-        return [found.above(self.score_thr) for found in results]
+        return list(map(self._refine, results))
+
+    def overlap(self) -> Overlap:
+        """Return a queue that trades latency for throughput, as `stream` does for files.
+
+        Its `submit` takes up to `spec.batch` checked arrays, or frames' `pixels`.
+        """
+        return Overlap(self.backend, self._lanes, self._exclusive_use, self._refine)
 
     def stream(self, source: Sources | Source) -> Generator[tuple[Frame, Detections], None, None]:
         """Yield each frame with its detections, while the next frames are decoded.
+
+        Files are worked on several frames at a time. A camera's frame gets all cores at once.
 
         Args:
             source: A video, image, folder, camera or stream, or a list of them. Give the result
@@ -118,7 +156,11 @@ class Detector:
         from edgedet.media.sources import Source, open_source  # PyAV takes long to import.
 
         with nullcontext(source) if isinstance(source, Source) else open_source(source) as opened:
-            for frames in opened.batches(self.spec.batch):
+            batches = opened.batches(self.spec.batch)
+            if only_files(opened):
+                yield from _overlapped(batches, self.overlap())
+                return
+            for frames in batches:
                 yield from zip(frames, self.batch([frame.image for frame in frames]), strict=True)
 
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
@@ -132,6 +174,7 @@ class Detector:
         """Free the model, after any call in progress. A second call does nothing."""
         with self._lock:
             self._closed = True
+            self._lanes.close()
             self.backend.close()
 
     def __enter__(self) -> Detector:
@@ -143,12 +186,39 @@ class Detector:
     def __repr__(self) -> str:
         return f"<Detector {self.path}: {self.spec.family}, {self.backend.name}>"
 
+    def _refine(self, found: Detections) -> Detections:
+        return self.filter(found) if self._filters else found
+
     @contextmanager
     def _exclusive_use(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
                 raise EdgedetError(f"The detector for {self.path} is closed. Open a new one.")
             yield
+
+
+def only_files(source: Source) -> bool:
+    """Whether the next frame never keeps us waiting, as that of a camera or a pipe may."""
+    return all(item.kind in ("image", "animation", "video") for item in source.inputs)
+
+
+def _overlapped(
+    batches: Iterator[list[Frame]], overlap: Overlap
+) -> Iterator[tuple[Frame, Detections]]:
+    """Yield each frame with its detections. A source's error comes after the frames before it."""
+    waiting: deque[Frame] = deque()
+    while True:
+        try:
+            frames = next(batches, None)
+        except EdgedetError:
+            yield from ((waiting.popleft(), found) for found in overlap.drain())
+            raise
+        if frames is None:
+            break
+        waiting.extend(frames)
+        for found in overlap.submit([frame.image for frame in frames]):
+            yield waiting.popleft(), found
+    yield from ((waiting.popleft(), found) for found in overlap.drain())
 
 
 def parse_device(device: object) -> tuple[str, int | None]:
@@ -186,8 +256,43 @@ def _stream_handle(stream: Any) -> int | None:
     )
 
 
+def _chosen_backend(argument: str | None) -> str:
+    name, source = argument, "The back end"
+    if name is None:
+        name = os.environ.get(_BACKEND_VARIABLE, "").strip().lower() or "auto"
+        source = _BACKEND_VARIABLE
+    if name not in _CPU_BACKENDS:
+        raise EdgedetError(f"{source} must be 'auto', 'openvino' or 'onnxruntime', not {name!r}.")
+    return name
+
+
+def _open_onnx(path: Path, spec: ModelSpec, threads: int | None, backend: str) -> Backend:
+    if backend == "openvino" and not (is_x86() and openvino_installed()):
+        raise EdgedetError(
+            "The back end 'openvino' needs an x86 CPU and OpenVINO.\n"
+            "Run `pip install 'edgedet[openvino]'`, or choose 'auto'."
+        )
+    if backend != "onnxruntime" and is_x86() and openvino_installed():
+        from edgedet.runtime.openvino_backend import CannotRunError, OpenVinoBackend
+
+        try:
+            return OpenVinoBackend(path, spec, threads=threads)
+        except CannotRunError as problem:
+            if backend == "openvino":
+                raise
+            log.debug("%s", problem)  # The back end's name shows what runs instead.
+    from edgedet.runtime.onnx_runtime import OnnxBackend
+
+    return OnnxBackend(path, spec, threads=threads)
+
+
 def _open_backend(
-    path: Path, spec: ModelSpec, device: Device, stream: int | None, threads: int | None
+    path: Path,
+    spec: ModelSpec,
+    device: Device,
+    stream: int | None,
+    threads: int | None,
+    backend: str,
 ) -> Backend:
     kind = model_kind(path)
     device, gpu_index = parse_device(device)
@@ -204,9 +309,7 @@ def _open_backend(
                 f"{path} is an ONNX file, which runs on the CPU.\n"
                 "For a GPU, make a plan from it with `edgedet build`."
             )
-        from edgedet.runtime.onnx_runtime import OnnxBackend
-
-        return OnnxBackend(path, spec, threads=threads)
+        return _open_onnx(path, spec, threads, backend)
 
     try:
         import torch

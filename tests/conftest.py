@@ -7,6 +7,10 @@ import pytest
 
 import edgedet  # noqa: F401 (It turns telemetry off, also for tests that import ONNX Runtime.)
 
+# The same results with and without the extra. Tests of OpenVINO ask for it by name, and
+# EDGEDET_BACKEND=auto runs the whole suite on it.
+os.environ.setdefault("EDGEDET_BACKEND", "onnxruntime")
+
 # The device side's tests also run in a plain install, which has no PyTorch.
 if not find_spec("torch"):
     collect_ignore = ["config", "export", "models", "quantize", "train"]

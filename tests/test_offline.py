@@ -18,6 +18,7 @@ from PIL import Image
 from edgedet.data.scenes import Scene
 from edgedet.demo import CHECKPOINT, EXPORTED
 from edgedet.engine.builder import builder_available
+from edgedet.openvino_setup import is_x86, openvino_installed
 
 _NETWORK_CALLS = "connect,sendto,sendmsg,sendmmsg"
 _FILE_CALLS = "?open,openat,?creat,?mkdir,mkdirat,?rename,renameat,renameat2"
@@ -104,9 +105,14 @@ def test_the_watch_sees_a_childs_connection_and_file(watch, tmp_path):
     assert trace.stray_files == [str(tmp_path / "home" / "id")]
 
 
-def test_infer_keeps_to_itself(watch, tmp_path):
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_infer_keeps_to_itself(watch, tmp_path, backend):
+    if backend == "openvino" and not (is_x86() and openvino_installed()):
+        pytest.skip("needs OpenVINO")
+    choice = f"import os; os.environ['EDGEDET_BACKEND'] = {backend!r}"
     infer = ["infer", str(EXPORTED), "scene.png", "-o", "out.png", "--json", "out.jsonl"]
-    assert watch(_COMMANDS.format([infer])) == Trace([], [])
+    assert watch(choice + _COMMANDS.format([infer])) == Trace([], [])
+    assert any(tmp_path.glob("home/.cache/edgedet/openvino/*")) == (backend == "openvino")
     assert sorted(os.listdir(tmp_path / "work")) == ["out.jsonl", "out.png", "scene.png"]
 
 

@@ -12,10 +12,16 @@ from edgedet.pipeline.protocols import DetectionStage, FrameResult, Stage
 
 
 class Detect(DetectionStage):
-    """Runs a `Detector` on one batch at a time. The detector stays its caller's to close."""
+    """Runs a `Detector` on the frames. The detector stays its caller's to close.
 
-    def __init__(self, detector: Detector) -> None:
+    Args:
+        overlap: Whether to work on several batches at once. That gives more frames a second, and
+            each answer later, so it is for sources of which `only_files` holds.
+    """
+
+    def __init__(self, detector: Detector, *, overlap: bool = False) -> None:
         self._detector = detector
+        self._overlap = detector.overlap() if overlap else None
 
     @property
     def batch_size(self) -> int:
@@ -25,10 +31,11 @@ class Detect(DetectionStage):
         make_image(frame)
 
     def submit(self, frames: Sequence[Frame]) -> list[Detections]:
-        return self._detector.batch([frame.image for frame in frames])
+        images = [frame.image for frame in frames]
+        return self._overlap.submit(images) if self._overlap else self._detector.batch(images)
 
     def drain(self) -> list[Detections]:
-        return []
+        return self._overlap.drain() if self._overlap else []
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class CpuBackend(ABC):
     """A `Backend` that letterboxes and decodes in NumPy. A subclass runs the network."""
 
     on_gpu = False
+    threads = 1  # How many `open_lanes` can share out.
 
     def __init__(self, spec: ModelSpec, name: str) -> None:
         self.spec = spec
@@ -32,7 +33,14 @@ class CpuBackend(ABC):
 
     @abstractmethod
     def _forward(self) -> Sequence[np.ndarray]:
-        """Run the graph on `_images` and `_geometry`, and return its outputs in order."""
+        """Run the graph on `_images` and `_geometry`, and return its outputs in order.
+
+        The next run may overwrite them.
+        """
+
+    def open_lanes(self, count: int) -> list[CpuBackend]:
+        """Return `count` back ends that can run at once on `threads` in all, or none."""
+        return []
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
         detections, _, _ = self._run(images)
@@ -43,7 +51,7 @@ class CpuBackend(ABC):
     ) -> tuple[list[Detections], Sequence[np.ndarray]]:
         """Return what `detect` and `run_network` would, from one run of the network."""
         detections, _, outputs = self._run(images)
-        return detections, outputs
+        return detections, [output.copy() for output in outputs]
 
     def time_stages(self, images: Sequence[np.ndarray]) -> dict[str, float]:
         _, stages_ms, _ = self._run(images)
@@ -51,7 +59,7 @@ class CpuBackend(ABC):
 
     def run_network(self, images: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         self._load(images)
-        return self._forward()
+        return [output.copy() for output in self._forward()]
 
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
         return np.zeros((height, width, 3), np.uint8)
@@ -95,7 +103,7 @@ class CpuBackend(ABC):
 
 
 def failure(path: Path, problem: Exception) -> EdgedetError:
-    """Explain why ONNX Runtime or PyTorch could not load or run a model."""
+    """Explain why a library could not load or run a model."""
     if "allocate" in str(problem) or "bad_alloc" in str(problem):
         return EdgedetError(
             f"There is too little free memory to run {path}.\n"

@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -89,15 +90,30 @@ class OnnxBackend(CpuBackend):
 
     def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
         super().__init__(spec, f"ONNX Runtime {load_onnxruntime().__version__} on the CPU")
-        self._path, self._threads = path, threads
+        self._path, self.threads = path, threads or default_threads()
         self._outputs = list(output_shapes(spec))
-        buffers = {"images": self._images, "geometry": self._geometry}
-        self._feed = {name: buffers[name] for name in input_shapes(spec)}
-        self._session = self._open()
+        self._inputs = list(input_shapes(spec))
+        self._session = self._open(self.threads)
 
-    def _open(self, trace: Path | None = None) -> InferenceSession:
+    @property
+    def _feed(self) -> dict[str, np.ndarray]:
+        buffers = {"images": self._images, "geometry": self._geometry}
+        return {name: buffers[name] for name in self._inputs}
+
+    def open_lanes(self, count: int) -> list[CpuBackend]:
+        # The lanes share one session and its weights. Each caller is itself one of its threads.
+        session = self._open(self.threads - count + 1)
+        lanes: list[CpuBackend] = []
+        for _ in range(count):
+            lane = copy(self)
+            lane._images, lane._geometry = self._images.copy(), self._geometry.copy()
+            lane._session = session
+            lanes.append(lane)
+        return lanes
+
+    def _open(self, threads: int, trace: Path | None = None) -> InferenceSession:
         try:
-            return open_session(self._path, self.spec, self._threads, trace=trace)
+            return open_session(self._path, self.spec, threads, trace=trace)
         except Exception as problem:
             if not _is_library_error(problem):
                 raise
@@ -114,7 +130,7 @@ class OnnxBackend(CpuBackend):
     def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[LayerTime]:
         self._load(images)
         with tempfile.TemporaryDirectory() as folder:
-            session = self._open(Path(folder) / "trace")
+            session = self._open(self.threads, Path(folder) / "trace")
             for _ in range(runs + 1):
                 session.run(self._outputs, self._feed)
             events = json.loads(Path(session.end_profiling()).read_bytes())
@@ -131,7 +147,7 @@ class OnnxBackend(CpuBackend):
         return [LayerTime(name, precision, ms) for (name, precision), ms in layers.items()]
 
     def close(self) -> None:
-        self._session, self._feed = None, {}
+        self._session = None
         super().close()
 
 

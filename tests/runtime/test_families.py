@@ -12,6 +12,7 @@ from support.mutations import json_mutations
 from edgedet import Detector, EdgedetError
 from edgedet.formats.model_file import read_spec
 from edgedet.graph.nodes import with_nms
+from edgedet.openvino_setup import is_x86, openvino_installed
 from edgedet.runtime.parity.check import compare_detections, probe_image
 from edgedet.spec import ONNX_KEY, TORCHSCRIPT_FILE
 
@@ -56,6 +57,29 @@ def test_a_full_and_a_short_batch_give_pytorchs_boxes(exported, family, form):
             expected = reference(image)
             assert len(expected) > 3
             assert not compare_detections(expected, found, precision="fp32", selection=selection)
+
+
+@pytest.mark.skipif(not (is_x86() and openvino_installed()), reason="needs OpenVINO")
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [
+        ("faster-rcnn", "plugin"),
+        *(
+            pytest.param(family, form, marks=pytest.mark.exhaustive)
+            for family in ("atss", "cascade-rcnn")
+            for form in FORMS[:3]
+        ),
+    ],
+)
+def test_openvino_gives_pytorchs_boxes(exported, family, form):
+    reference, files = exported(family)
+    with Detector(files[form], threads=1, backend="openvino") as detector:
+        selection = detector.spec.decode.selection
+        for image, found in zip(IMAGES, detector.batch(IMAGES), strict=True):
+            expected = reference(image)
+            assert not compare_detections(expected, found, precision="fp32", selection=selection)
+        if "rcnn" in family:  # It has no proposals.
+            assert list(map(len, detector.batch([SLIVER, SLIVER, SLIVER]))) == [0, 0, 0]
 
 
 @pytest.mark.parametrize("form", FORMS)

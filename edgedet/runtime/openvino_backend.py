@@ -1,0 +1,124 @@
+"""Runs ONNX files on an x86 CPU, with OpenVINO."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from edgedet.errors import EdgedetError
+from edgedet.formats.model_file import output_shapes
+from edgedet.onnx_setup import default_threads
+from edgedet.openvino_setup import load_openvino
+from edgedet.resize import resize
+from edgedet.runtime.backend import LayerTime
+from edgedet.runtime.cpu_backend import CpuBackend, failure
+from edgedet.runtime.openvino_compile import compile_file, int8_saturates, takes_bytes
+from edgedet.spec import ModelSpec
+
+# The end of a kernel's name, such as "brgconv_avx512_i8", is the type that it computes in.
+_PRECISIONS = {"f32": "fp32", "i8": "int8", "u8": "int8"}
+
+
+class CannotRunError(EdgedetError):
+    """OpenVINO cannot run this file correctly here. ONNX Runtime may."""
+
+
+class OpenVinoBackend(CpuBackend):
+    """Runs an ONNX file on `threads` threads, by default one for each core.
+
+    Raises:
+        CannotRunError: If OpenVINO does not load, refuses the graph, or would compute it wrongly.
+    """
+
+    def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
+        self._path, self.threads = path, threads or default_threads()
+        self._outputs = output_shapes(spec)
+        self._own_thread = False
+        try:
+            version = load_openvino().__version__.partition("-")[0]
+            super().__init__(spec, f"OpenVINO {version} on the CPU")
+            if spec.precision == "int8" and int8_saturates():
+                raise RuntimeError("its INT8 sums overflow on a CPU without VNNI")
+            self._attach(compile_file(path, spec, threads=self.threads))
+        except Exception as problem:  # Its front ends' errors have no base class of their own.
+            raise CannotRunError(
+                f"OpenVINO cannot run {path}: {str(problem).strip()}\n"
+                "Choose the back end 'onnxruntime' or 'auto'."
+            ) from None
+
+    def _attach(self, compiled: Any) -> None:
+        """Take a new request of `compiled`, whose own tensors become this back end's buffers."""
+        for name, shape in self._outputs.items():
+            found = compiled.output(name).partial_shape
+            if not found.compatible(load_openvino().PartialShape(list(shape))):
+                raise RuntimeError(f"its output {name!r} does not match its spec")
+        self._request = compiled.create_infer_request()
+        inputs = {port.any_name: self._request.get_tensor(port).data for port in compiled.inputs}
+        for buffer in inputs.values():
+            buffer.fill(1)  # Slots that no image fills must hold a valid geometry too.
+        self._geometry = inputs.get("geometry", np.ones_like(self._geometry))
+        self._images = inputs["pixels" if takes_bytes(self.spec.preprocess) else "images"]
+        self._inside = inputs.get("inside")
+        self._sizes: dict[int, tuple[int, int]] = {}  # Of the last image in each slot.
+
+    def _load(self, images: Sequence[Any]) -> None:
+        if self._inside is None:
+            super()._load(images)
+            return
+        preprocess = self.spec.preprocess
+        for slot, image in enumerate(images):
+            size = image.shape[:2]
+            resized = resize(image, *preprocess.resized(*size), True)
+            top, left = preprocess.offset(*size)
+            area = np.s_[top : top + resized.shape[0], left : left + resized.shape[1]]
+            self._images[slot][area] = resized
+            if self._sizes.get(slot) != size:
+                self._inside[slot] = 0
+                self._inside[slot, 0][area] = 1
+                self._geometry[slot] = preprocess.geometry(*size)
+                self._sizes[slot] = size
+
+    def _forward(self) -> Sequence[np.ndarray]:
+        try:
+            if self._own_thread:  # Only on their own threads do requests get a stream each.
+                self._request.start_async()
+                self._request.wait()
+            else:
+                self._request.infer(share_outputs=True)
+        except RuntimeError as problem:
+            raise failure(self._path, problem) from None
+        return [self._request.get_tensor(name).data for name in self._outputs]
+
+    def open_lanes(self, count: int) -> list[CpuBackend]:
+        try:
+            compiled = compile_file(self._path, self.spec, threads=self.threads, streams=count)
+        except RuntimeError as problem:
+            raise failure(self._path, problem) from None
+        return [self._lane(compiled) for _ in range(count)]
+
+    def _lane(self, compiled: Any) -> OpenVinoBackend:
+        lane = copy(self)
+        lane._attach(compiled)
+        lane._own_thread = True
+        return lane
+
+    def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[LayerTime]:
+        timed = self._lane(compile_file(self._path, self.spec, threads=self.threads, timed=True))
+        for _ in range(runs + 1):
+            timed.run_network(images)
+        layers: dict[tuple[str, str], float] = defaultdict(float)
+        for layer in timed._request.profiling_info:  # OpenVINO keeps each layer's mean.
+            if layer.status == layer.Status.EXECUTED:
+                precision = _PRECISIONS.get(layer.exec_type.rpartition("_")[2].lower(), "")
+                name = f"{layer.node_name} ({layer.node_type})"
+                layers[name, precision] += layer.real_time.total_seconds() * 1000
+        return [LayerTime(name, precision, ms) for (name, precision), ms in layers.items()]
+
+    def close(self) -> None:
+        super().close()
+        self._request, self._inside, self._geometry = None, None, np.empty(0, np.float32)
