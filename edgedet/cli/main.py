@@ -31,7 +31,7 @@ COMMANDS = {
     "doctor": "Show what is installed, what is missing and how to fix it",
 }
 _TRAIN_EXTRA = {"torch", "torchvision", "timm", "mmengine", "onnxsim", "matplotlib"}
-_TRAIN_EXTRA |= {"faster_coco_eval", "filelock", "yaml"}
+_TRAIN_EXTRA |= {"faster_coco_eval", "yaml"}
 # Exit statuses as a shell gives them: 128 plus the number of SIGINT or SIGPIPE.
 INTERRUPTED, _PIPE_CLOSED = 130, 141
 _KEY_AND_VALUE = re.compile(r"\w[\w.]*=")

@@ -10,7 +10,6 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
@@ -20,9 +19,9 @@ from edgedet.config.settings import Settings, lookup
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
 from edgedet.formats.other_tools import refuse_yolo_checkpoint
-from edgedet.media.addresses import escape_login, redact, scrub
 from edgedet.records import digest
 from edgedet.spec import Size
+from edgedet.zoo import download as downloader
 
 FORMAT_VERSION = 2
 _PUBLISHED_IN_FORMAT_1 = ("retinanet-r50-coco", "retinanet-r50-coco-v2")
@@ -77,24 +76,11 @@ def _stand_ins() -> list[Any]:
 
 def download(url: str, what: str) -> Path:
     """Return PyTorch's cached copy of a file, which is fetched if it is not there."""
-    if "@" in urlsplit(escape_login(url)).netloc:  # urllib would send it to DNS, as a host's name.
-        raise EdgedetError(
-            f"Cannot download {what} with a login. Fetch {redact(url)} yourself, and give its file."
-        )
     name = url.rpartition("/")[2]
     # By PyTorch's custom a name ends in the start of its SHA-256. Other names need not be unique.
     checksum = re.search(r"-(?!\d+\.)([a-f0-9]{8,})\.\w+$", name)
     file = Path(torch.hub.get_dir(), "checkpoints", name if checksum else f"{digest(url)[:16]}.pth")
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(file), checksum[1] if checksum else None)
-        except (OSError, RuntimeError) as error:
-            raise EdgedetError(
-                f"Cannot download {what}: {scrub(str(error), url)}\n"
-                f"Check the network, or fetch {redact(url)} elsewhere and save it as {file}."
-            ) from None
-    return file
+    return downloader.download(url, file, what, sha256_start=checksum[1] if checksum else None)
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:

@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -35,12 +34,10 @@ def test_a_checkpoint_needs_no_config_and_a_preset_fetches_and_converts(tmp_path
     converter = Converter(
         origin="theirs", recognises=lambda w: next(iter(w)).startswith("their."), convert=convert
     )
-    preset = Preset(lambda: own.settings, "https://example.org/theirs.pth", converter)
+    preset = Preset(lambda: own.settings, f"https://download.pytorch.org/{theirs.name}", converter)
     monkeypatch.setitem(PRESETS, "mine", preset)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(
-        torch.hub, "download_url_to_file", lambda url, file, start: shutil.copy(theirs, file)
-    )
+    monkeypatch.setenv("EDGEDET_MIRROR", str(theirs.parent))
     torch.testing.assert_close(load_model("mine").checkpoint.weights, own.weights)
     for given, cause in [
         (theirs, "is theirs. Give mine"),

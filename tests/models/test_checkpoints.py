@@ -6,6 +6,7 @@ import pytest
 import torch
 from mmengine import ConfigDict
 from mmengine.logging import MessageHub
+from support.file_server import serve_files
 from support.models import CLASSES, tiny_checkpoint
 from torchvision.models import detection
 
@@ -104,14 +105,15 @@ def test_options_of_training_cannot_be_forgotten(foreign, tmp_path):
 
 
 def test_downloads_are_kept_apart_and_checked_by_their_own_hash(tmp_path, monkeypatch):
-    asked = []
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(
-        torch.hub, "download_url_to_file", lambda url, file, start: asked.append(start)
-    )
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     names = ["a/last.pth", "b/last.pth", "run-20240101.pth", "r50_mAP-0.384_20200504-a5d8aa15.pth"]
-    assert len({download(f"https://example.org/{name}", "it") for name in names}) == 4
-    assert asked == [None, None, None, "a5d8aa15"]
+    with serve_files() as server:
+        server.files = {name: name.encode() for name in names}
+        for name in names[:3]:
+            assert download(f"{server.url}/{name}", "it").read_text() == name
+        with pytest.raises(EdgedetError, match="SHA-256 does not start with a5d8aa15"):
+            download(f"{server.url}/{names[3]}", "it")
 
 
 def test_coco_names_are_distinct():
@@ -177,11 +179,8 @@ def test_torchvision_retinanet_through_export(tmp_path, build):
 
 
 def test_published_weights_offline(tmp_path, monkeypatch):
-    def offline(*_):
-        raise OSError("Name or service not known")
-
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    monkeypatch.setenv("EDGEDET_MIRROR", str(tmp_path / "empty"))
     with pytest.raises(EdgedetError, match="Cannot download the COCO weights") as error:
         load_model("retinanet-r50-coco")
     assert str(Path(tmp_path, "hub", "checkpoints")) in str(error.value)
@@ -189,7 +188,7 @@ def test_published_weights_offline(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("login", ["user:s3cret", "user:s3cret#/x", "s3cret"])
 def test_a_login_in_a_checkpoints_address_goes_nowhere(monkeypatch, login):
-    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_: pytest.fail("It was sent."))
+    monkeypatch.setattr("edgedet.zoo.download._request", lambda *_: pytest.fail("It was sent."))
     with pytest.raises(EdgedetError, match="with a login") as error:
         download(f"https://{login}@example.org/best.pth", "the checkpoint")
     assert "s3cret" not in str(error.value)
