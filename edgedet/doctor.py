@@ -45,6 +45,10 @@ _TRAINING = (
     "faster_coco_eval",
     "matplotlib",
 )
+_EXTRAS = {  # Extra -> its title, its package, and what needs it.
+    "hub": ("Hub models", "transformers", "Converting Hugging Face's detectors"),
+    "openvino": ("OpenVINO", "openvino", "The faster back end for x86 CPUs"),
+}
 _OPENCV_WHEELS = (
     "opencv-python",
     "opencv-python-headless",
@@ -71,7 +75,7 @@ def diagnose() -> list[Finding]:
     findings = [Finding("edgedet", "ok", system), *_required()]
     if jetson:
         findings += check_jetson(jetson)
-    return [*findings, *_gpu(jetson), *_tensorrt(), *_training()]
+    return [*findings, *_gpu(jetson), *_tensorrt(), *_training(), *_extras()]
 
 
 def format_findings(findings: list[Finding]) -> str:
@@ -229,3 +233,13 @@ def _training() -> Iterator[Finding]:
         yield Finding("Training", "missing", detail, "Install a build for this driver's CUDA.")
     else:
         yield Finding("Training", "ok", f"PyTorch {torch.__version__} on the CPU")
+
+
+def _extras() -> Iterator[Finding]:
+    """Read the versions from the packages' records: importing them would take seconds."""
+    for extra, (name, package, use) in _EXTRAS.items():
+        fix = f"In edgedet's folder, run: pip install '.[{extra}]'"
+        if version := installed_version(package):
+            yield Finding(name, "ok", f"{package} {version}")
+        else:
+            yield Finding(name, "missing", f"{use} needs {package}.", fix)

@@ -258,9 +258,14 @@ def explain_full_disk(path: PathLike) -> Iterator[None]:
         raise
 
 
+def cache_root() -> Path:
+    """Return the user's cache for edgedet, which may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgedet"
+
+
 def cache_dir(name: str) -> Path:
     """Return the per-user folder `name`, for files that edgedet can make again."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgedet" / name
+    folder = cache_root() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -142,3 +142,11 @@ def test_a_desktop_gets_bindings_tensorrt_and_nvrtc():
     wanted = requirements("5.15.0-119-generic")
     assert {"cuda-bindings", "tensorrt", "nvidia-cuda-nvrtc"} <= set(wanted)
     assert "2.2.0" in wanted["numpy"] and "13.1" in wanted["cuda-bindings"]
+
+
+def test_extras_are_reported_by_their_records(monkeypatch):
+    monkeypatch.setattr(doctor, "installed_version", {"transformers": "5.27.0"}.get)
+    hub, openvino = doctor._extras()
+    assert (hub.status, hub.detail) == ("ok", "transformers 5.27.0")
+    assert openvino.status == "missing"
+    assert "'.[openvino]'" in openvino.fix

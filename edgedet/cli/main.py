@@ -20,6 +20,7 @@ from edgedet.signals import on_first_signal
 # Each has a module of its name here, with `add_arguments(parser)` and `run(args) -> int | None`.
 COMMANDS = {
     "demo": "Try it: export, build and run a shipped detector on a generated video",
+    "models": "List the pretrained models that can be named in place of a file, or fetch them",
     "train": "Train a detector on a COCO, VOC or YOLO dataset",
     "eval": "Measure the COCO metrics of a checkpoint, an exported model or a plan",
     "fuse": "Fold batch normalisation into the convolutions",

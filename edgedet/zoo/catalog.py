@@ -114,9 +114,11 @@ MODELS = {
 def find(model: object) -> Entry | None:
     """Return the entry that `model` names, or None if it stands for a file or for anything else.
 
-    Only text is a name: a `Path` is always a file. A local file of that name wins, even a broken
-    link to one, and so does a folder that holds a model. A folder of results does not.
+    A `Path` is always a file, and an `Entry` is itself. Of text, a local file of that name wins,
+    even a broken link, and so does a folder that holds a model. A folder of results does not.
     """
+    if isinstance(model, Entry):
+        return model
     if not isinstance(model, str) or model.lower() not in MODELS:
         return None
     local = os.path.join(model, "config.json") if os.path.isdir(model) else model

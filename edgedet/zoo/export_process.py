@@ -1,0 +1,49 @@
+"""Exports a named model in a process of its own.
+
+So the process that goes on to detect never loads the training side, or PyTorch's memory.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from pathlib import Path
+from pkgutil import resolve_name
+
+from edgedet.errors import EdgedetError
+from edgedet.zoo.catalog import MODELS, Entry
+
+# The child imports from where its parent does, and not from the folder that it starts in.
+_CHILD = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as m; m._main(*sys.argv[1:4])"
+
+
+def export_in_child(entry: Entry, output: Path, precision: str) -> None:
+    """Do what `edgedet export NAME -o OUTPUT` does. Its progress shows on our stderr.
+
+    Args:
+        output: A path in an empty scratch folder.
+    """
+    status = subprocess.run(
+        [sys.executable, "-c", _CHILD, entry.name, str(output), precision, *map(str, sys.path)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,  # Ours may be carrying detections.
+        check=False,
+    ).returncode
+    message = output.with_suffix(".error")
+    if message.exists() and (text := message.read_text("utf-8", "replace")):
+        raise EdgedetError(text)
+    if status:
+        raise EdgedetError(
+            f"Converting {entry.name} ended with status {status}. Check the free memory and disk.\n"
+            f"`edgedet models --fetch {entry.name} --to DIR` can convert it on another machine."
+        )
+
+
+def _main(name: str, output: str, precision: str) -> None:
+    try:
+        resolve_name("edgedet.api:export_model")(MODELS[name], output, precision=precision)
+    except (EdgedetError, OSError) as error:
+        Path(output).with_suffix(".error").write_text(str(error), "utf-8", "replace")
+        sys.exit(1)
+    except KeyboardInterrupt:  # The parent got it too, and says so.
+        sys.exit(1)
