@@ -5,12 +5,17 @@ A detector's boxes depend on the last bit of it, so no other library's bilinear 
 
 from __future__ import annotations
 
+from functools import lru_cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 
+from edgedet.yuv import Pixels, YuvImage, add_spare_byte, as_bgr, drop_spare_byte
+
 TAP = np.dtype([("cells", np.int32, 2), ("weights", np.float32, 2)])
-_BAND = 16  # Rows resized at a time, so that their arrays stay in the cache.
+_BAND_VALUES = 1 << 15  # Blended at a time, so that their arrays stay in the cache.
+_FEW_ROWS = 6  # From this ratio on, converting only the rows that are read beats OpenCV's speed.
 _FIXED_ONE = 2048  # OpenCV's weights have 11 fractional bits.
 
 
@@ -35,50 +40,108 @@ def fill_taps(taps: np.ndarray, source: int, opencv: bool, *, blend_edges: bool)
     taps["weights"] = np.rint(weights * _FIXED_ONE) if opencv else weights
 
 
-def resize_by_taps(image: np.ndarray, height: int, width: int, opencv: bool) -> np.ndarray:
-    """Resize an (H, W, 3) uint8 image, as letterbox.cu does.
+class _Plan(NamedTuple):
+    """The taps from one size to another. An axis whose second weights are all 0 has one tap."""
+
+    source_rows: np.ndarray  # Those that are read, in order.
+    rows: np.ndarray  # (taps, height): places in `source_rows`.
+    columns: np.ndarray  # (taps, width)
+    row_weights: np.ndarray  # (taps, height, 1)
+    column_weights: np.ndarray  # (taps, width * 4): one for each byte of a row.
+    picks: bool  # Each output pixel is a source pixel, as at a third of the size.
+    averages: bool  # Each is OpenCV's mean of four, as at a half or a quarter.
+
+
+@lru_cache(maxsize=64)
+def _plan(source: tuple[int, ...], height: int, width: int, opencv: bool) -> _Plan:
+    rows, columns = np.zeros(height, TAP), np.zeros(width, TAP)
+    fill_taps(rows, source[0], opencv, blend_edges=opencv)
+    fill_taps(columns, source[1], opencv, blend_edges=False)
+    row_taps, column_taps = (2 if axis["weights"][:, 1].any() else 1 for axis in (rows, columns))
+    source_rows = np.unique(rows["cells"][:, :row_taps])
+    kind = np.int32 if opencv else np.float32
+    return _Plan(
+        source_rows=source_rows,
+        rows=np.searchsorted(source_rows, rows["cells"].T[:row_taps]),
+        columns=columns["cells"].T[:column_taps].astype(np.intp, order="C"),
+        row_weights=rows["weights"].T[:row_taps, :, None].astype(kind, order="C"),
+        column_weights=columns["weights"].T[:column_taps].astype(kind).repeat(4, axis=1),
+        picks=row_taps == column_taps == 1,
+        averages=all((axis["weights"] == _FIXED_ONE / 2).all() for axis in (rows, columns)),
+    )
+
+
+def resize_by_taps(image: Pixels, height: int, width: int, opencv: bool) -> np.ndarray:
+    """Resize an (H, W, 3) uint8 image, as letterbox.cu does. It converts only the rows it reads.
 
     Returns:
         (height, width, 3): OpenCV's uint8 if `opencv`, or else PyTorch's float32.
     """
-    rows, columns = np.zeros(height, TAP), np.zeros(width, TAP)
-    fill_taps(rows, image.shape[0], opencv, blend_edges=opencv)
-    fill_taps(columns, image.shape[1], opencv, blend_edges=False)
-    kind = np.int32 if opencv else np.float32
-    line = image.shape[1] * 3  # Bytes in a source row.
-    left, right = np.ascontiguousarray(columns["weights"].T, kind)
-    planes = np.empty((3, height, width), np.uint8 if opencv else np.float32)
-    lines = np.zeros((2, _BAND, line + 8), np.uint8)
-    # Eight bytes from each pixel on hold it and its neighbour, so one gather fetches both.
-    pairs: np.ndarray = np.ndarray(
-        (2, _BAND, image.shape[1]), "u8", lines, 0, (*lines.strides[:2], 3)
-    )
-    for top in range(0, height, _BAND):
-        band = rows[top : top + _BAND]
-        lines[:, : len(band), :line] = image[band["cells"].T].reshape(2, len(band), line)
-        gathered = np.ascontiguousarray(pairs[:, : len(band), columns["cells"][:, 0]])
-        values = gathered.view(np.uint8).reshape(2, len(band), width, 8).transpose(3, 0, 1, 2)
-        values = values[:6].astype(kind, order="C")
-        # Each output row has two source rows. First blend along them, then between them.
-        along = values[:3] * left + values[3:] * right
-        weights = band["weights"].T[..., None].astype(kind)
-        if opencv:
-            # The weights added 22 fractional bits. OpenCV drops 4, then 16, and rounds the last 2.
-            weighted = ((along >> 4) * weights) >> 16
-            planes[:, top : top + _BAND] = (weighted[:, 0] + weighted[:, 1] + 2) >> 2
-        else:
-            weighted = along * weights
-            planes[:, top : top + _BAND] = weighted[:, 0] + weighted[:, 1]
-    return planes.transpose(1, 2, 0)
+    plan = _plan(image.shape, height, width, opencv)
+    # With four bytes to a pixel, one gather moves all its channels.
+    if isinstance(image, YuvImage):
+        bgrx = image.bgrx_rows(plan.source_rows)
+    else:
+        bgrx = add_spare_byte(image[plan.source_rows])
+    pixels = bgrx.view(np.uint32)[..., 0]
+    resized = np.empty((height, width * 4), np.uint8 if opencv else np.float32)
+    step = max(_BAND_VALUES // resized.shape[1], 1) * (4 if plan.picks else 1)
+    for top in range(0, height, step):
+        resized[top : top + step] = _blend(pixels, plan, slice(top, top + step), opencv)
+    resized = resized.reshape(height, width, 4)
+    return drop_spare_byte(resized) if opencv else resized[..., :3]
 
 
-def _resize_by_opencv(image: np.ndarray, height: int, width: int, opencv: bool) -> np.ndarray:
+def _blend(pixels: np.ndarray, plan: _Plan, band: slice, opencv: bool) -> np.ndarray:
+    """Return a band of output rows. First blend along their source rows, then between those."""
+    lines = pixels[plan.rows[:, band]]
+    taps = [lines.take(cells, axis=2, mode="wrap").view(np.uint8) for cells in plan.columns]
+    if plan.picks:
+        return taps[0][0]
+    if plan.averages:
+        sums = np.add(taps[0], taps[1], dtype=np.uint16)
+        return (sums[0] + sums[1] + 2) >> 2
+    along = taps[0].astype(plan.column_weights.dtype)
+    along *= plan.column_weights[0]
+    if len(taps) == 2:
+        second = taps[1].astype(along.dtype)
+        second *= plan.column_weights[1]
+        along += second
+    # The weights add 22 fractional bits. OpenCV drops 4, then 16, and rounds the last 2.
+    if opencv:
+        along >>= 4
+    along *= plan.row_weights[:, band]
+    if opencv:
+        along >>= 16
+    total = along[0]
+    if len(along) == 2:
+        total += along[1]
+    if opencv:
+        total += 2
+        total >>= 2
+    return total
+
+
+def _resize_by_opencv(image: Pixels, height: int, width: int, opencv: bool) -> np.ndarray:
+    if isinstance(image, YuvImage):
+        shrink = image.shape[0] / height
+        if shrink >= _FEW_ROWS or not opencv or _plan(image.shape, height, width, opencv).picks:
+            return resize_by_taps(image, height, width, opencv)
+        image = image.to_bgr()
     import cv2
 
     if image.strides[1:] != (3, 1) or image.strides[0] < 3 * image.shape[1]:
         image = np.ascontiguousarray(image)  # OpenCV reads crops and padded rows in place.
     source = image if opencv else image.astype(np.float32)
     return cv2.resize(source, (width, height), interpolation=cv2.INTER_LINEAR)
+
+
+def resize_by_pillow(image: Pixels, height: int, width: int) -> np.ndarray:
+    """Return (height, width, 3) uint8, by Pillow's bilinear filter, which widens as it shrinks."""
+    from PIL import Image
+
+    picture = Image.fromarray(np.ascontiguousarray(as_bgr(image)))
+    return np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
 
 
 # OpenCV is several times as fast, but would add 170 MB to the plain install.

@@ -16,6 +16,7 @@ from edgedet.media.addresses import escape_login, is_url
 from edgedet.media.frames import DEFAULT_FPS, Picture
 from edgedet.media.images import MAX_PIXELS, check_size, orient, to_8_bits, upright_size
 from edgedet.media.v4l2 import current_mode
+from edgedet.yuv import YuvImage
 
 STALL_S = 5  # A stream that gives no frame for this long is lost.
 PATIENCE_S = 30  # The same, for one that is being opened, or whose frames are seconds apart.
@@ -194,6 +195,8 @@ class VideoDecoder:
     def _render(self, frame: av.VideoFrame, width: int) -> np.ndarray:
         if frame.format.name.startswith("gray16"):  # As from a thermal camera.
             frame = av.VideoFrame.from_ndarray(to_8_bits(frame.to_ndarray()), format="gray")
+        if frame.format.name == "nv12" and (yuv := YuvImage.of(frame)):
+            frame = yuv.copy().frame  # For the same bytes as `YuvImage.to_bgr`.
         # The conversion follows the frame's own matrix and range.
         with self._reformatting:
             image = self._reformatter.reformat(frame, width=width, format="bgr24").to_ndarray()

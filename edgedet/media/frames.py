@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
+from edgedet.yuv import Pixels, YuvImage
+
 if TYPE_CHECKING:
     import av
 
@@ -28,6 +30,13 @@ class Picture:
     # The stored pixels, neither turned nor resized. Only read them: a decoder may still need them.
     decoded: av.VideoFrame | None = None
     orientation: int = 1  # The EXIF orientation, 1 to 8, that turns `decoded` upright.
+
+    def as_yuv(self) -> YuvImage | None:
+        """Return the stored planes, if they are 8-bit 4:2:0 and need no turning or stretching."""
+        stored = self.decoded
+        if stored is None or self.orientation != 1 or stored.width != self.width:
+            return None
+        return YuvImage.of(stored)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,7 @@ class Frame:
         else:
             self.height, self.width = pixels.shape[:2]
         self._pixels = pixels
+        self._yuv: YuvImage | None = None
         self._converting = threading.Lock()
 
     @property
@@ -81,8 +91,20 @@ class Frame:
         """(H, W, 3) uint8 BGR, upright. It is one array, the receiver's to keep or change."""
         with self._converting:
             if isinstance(self._pixels, Picture):
-                self._pixels = self._pixels.render()
+                self._pixels, self._yuv = self._pixels.render(), None
             return self._pixels
+
+    @property
+    def pixels(self) -> Pixels:
+        """The picture in its cheapest form, only to be read: the decoder's planes, or `image`.
+
+        Once `image` was asked for, it is that, with any changes that were made to it.
+        """
+        with self._converting:
+            if self._yuv is None and isinstance(self._pixels, Picture):
+                self._yuv = self._pixels.as_yuv()
+            yuv = self._yuv
+        return yuv or self.image
 
     def __reduce__(self) -> tuple[type[Frame], tuple[object, ...]]:
         """Copy and pickle it as its image, since a decoder's picture cannot leave the process."""
@@ -113,6 +135,12 @@ def make_image(frame: Frame) -> np.ndarray:
     image = frame.image
     frame.picture = None
     return image
+
+
+def make_pixels(frame: Frame) -> Pixels:
+    """The `Prepare` of those who read `frame.pixels`. It converts only what cannot stay YUV."""
+    pixels = frame.pixels
+    return pixels if isinstance(pixels, YuvImage) else make_image(frame)
 
 
 def queue_depth(height: int, width: int, most: int) -> int:

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import numpy as np
 
-from edgedet.resize import resize
+from edgedet.resize import resize, resize_by_pillow
 from edgedet.spec import Preprocess
+from edgedet.yuv import Pixels, as_bgr
 
 
-def letterbox(
-    image: np.ndarray, preprocess: Preprocess, out: np.ndarray | None = None
-) -> np.ndarray:
+def resized_bgr(image: Pixels, preprocess: Preprocess) -> np.ndarray:
+    """Return the image at `preprocess.resized`, as (h, w, 3) BGR with any strides.
+
+    It is uint8, or float32 where "torch" resampling changed its size.
+    """
+    height, width = preprocess.resized(*image.shape[:2])
+    if image.shape[:2] == (height, width):
+        return as_bgr(image)
+    if preprocess.resample == "pillow":
+        return resize_by_pillow(image, height, width)
+    return resize(image, height, width, preprocess.resample == "opencv")
+
+
+def letterbox(image: Pixels, preprocess: Preprocess, out: np.ndarray | None = None) -> np.ndarray:
     """Resize, normalise and pad one image.
 
     Args:
-        image: (H, W, 3) uint8 BGR, with any strides.
+        image: (H, W, 3) uint8 BGR, with any strides, or a `YuvImage`.
         out: A C-contiguous array to hold the result. All of it is written.
 
     Returns:
@@ -29,11 +41,10 @@ def letterbox(
     height, width = preprocess.resized(*image.shape[:2])
     top, left = preprocess.offset(*image.shape[:2])
     bottom, right = top + height, left + width
-    if image.shape[:2] != (height, width):
-        image = resize(image, height, width, preprocess.resample == "opencv")
+    resized = resized_bgr(image, preprocess)
     for channel, plane in enumerate(out):
         target = plane[top:bottom, left:right]
-        target[:] = image[..., 2 - channel if preprocess.rgb else channel]
+        target[:] = resized[..., 2 - channel if preprocess.rgb else channel]
         target -= np.float32(preprocess.mean[channel])
         target /= np.float32(preprocess.std[channel])
         plane[:top] = plane[bottom:] = preprocess.pad[channel]
