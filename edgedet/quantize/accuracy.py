@@ -111,7 +111,8 @@ class AccuracyMeter:
             rules = replace(spec.decode.selection, iou_thr=1.0, max_per_img=2 * _COMPARED)
             spec = replace(spec, decode=replace(spec.decode, selection=rules))
         self._trial_file.write_bytes(with_spec(copy_model(model), spec).SerializeToString())
-        with Detector(self._trial_file) as detector, progress_bar() as bar:
+        # Always this back end, so that a table does not depend on which extras are installed.
+        with Detector(self._trial_file, backend="onnxruntime") as detector, progress_bar() as bar:
             images, count = read_all(self._images), len(self._images)
             return detector.batch(bar.track(images, count, description="Measuring accuracy"))
 

@@ -20,6 +20,8 @@ from edgedet.quantize.placement import find_layers, grouped_weight
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.
 
 _LARGEST_GAIN = 5  # A channel that calibration hardly saw must not be raised without bound.
+# Some of YOLOX-Nano's channels are 1000 times smaller than their neighbours, and matter as much.
+_LARGEST_SILU_GAIN = 10
 _WORTH_A_NODE = 1.0  # The bits that the mean channel must win, to pay for a Mul after a SiLU.
 _NEGLIGIBLE = 1e-4  # The smallest share of the largest peak or weight that is taken at its word.
 _TINY = 1e-30  # Keeps logarithms and quotients finite.
@@ -73,7 +75,8 @@ def choose_gains(index: GraphIndex, link: Link, peaks: np.ndarray) -> list[int]:
     if not all_depthwise:
         used = np.max([_range_used(weight) for weight in weights], axis=0)
         log_size = (log_size - np.log2(used + _NEGLIGIBLE)) / 2  # The two meet halfway.
-    gains = np.rint(log_size.max() - log_size).clip(0, _LARGEST_GAIN).astype(int)
+    largest = _LARGEST_SILU_GAIN if link.has_silu else _LARGEST_GAIN
+    gains = np.rint(log_size.max() - log_size).clip(0, largest).astype(int)
     if link.has_silu and gains.mean() < _WORTH_A_NODE:
         return [0] * len(gains)
     return gains.tolist()

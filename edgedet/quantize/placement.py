@@ -157,7 +157,14 @@ def _origins(index: GraphIndex, tensor: str) -> set[str]:
 def _rounded_early(index: GraphIndex, tensor: str) -> list[str]:
     """Return the inputs of a tensor's maker that are rounded when the tensor is."""
     inputs = selected_inputs(index.makers[tensor]) if tensor in index.makers else []
-    return [] if any(name in index.constants for name in inputs) else inputs
+    return inputs if all(_is_computed(index, name) for name in inputs) else []
+
+
+def _is_computed(index: GraphIndex, tensor: str) -> bool:
+    """Whether it is more than a constant or a part of the image, which no layer could round."""
+    while part := index.made_by(tensor, "Slice"):
+        tensor = part.input[0]
+    return tensor in index.makers
 
 
 def total_macs(model: ModelProto) -> int:
