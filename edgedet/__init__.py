@@ -14,6 +14,7 @@ __all__ = [
     "Detections",
     "Detector",
     "EdgedetError",
+    "Tracker",
     "VideoWriter",
     "__version__",
     "build_plan",
@@ -37,6 +38,7 @@ _MODULES = {
     "Detection": "edgedet.detections",
     "Detections": "edgedet.detections",
     "Detector": "edgedet.detector",
+    "Tracker": "edgedet.tracking.tracker",
     "VideoWriter": "edgedet.media.writer",
     "build_plan": "edgedet.api",
     "draw_detections": "edgedet.media.draw",
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from edgedet.media.infer import infer
     from edgedet.media.sources import open_source
     from edgedet.media.writer import VideoWriter
+    from edgedet.tracking.tracker import Tracker
 else:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name: str) -> Any:

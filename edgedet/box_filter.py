@@ -62,6 +62,11 @@ class BoxFilter:
         self.lowest = min(limits, default=self.general)
         self.thresholds = np.array(limits, np.float32)
 
+    @property
+    def by_name(self) -> dict[str, float]:
+        """The thresholds of single classes, and under "*" that of the others."""
+        return {_OTHERS: self.general, **self._by_class}
+
     def __call__(self, found: Detections) -> Detections:
         """Return the boxes that pass, in their order."""
         passed = found.scores >= self.thresholds[found.labels]

@@ -14,6 +14,7 @@ from edgedet.errors import EdgedetError
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+NO_ID = -1  # In `ids`: a box that belongs to no confirmed track.
 _BOX_DECIMALS, _SCORE_DECIMALS = 3, 6  # In JSON. About what float32 holds.
 
 
@@ -56,6 +57,7 @@ class Detections:
         labels: (N,) indices into `classes`. Kept as int32.
         classes: The names of all classes, found or not.
         ids: (N,) whole numbers that identify objects from frame to frame. Kept as int64.
+            A box with -1 has no id.
 
     Raises:
         EdgedetError: If a shape is wrong, a label or id is not whole, or a label has no class.
@@ -125,7 +127,7 @@ class Detections:
                 score=float(self.scores[row]),
                 label=label,
                 name=self.classes[label],
-                id=None if self.ids is None else int(self.ids[row]),
+                id=None if self.ids is None or self.ids[row] == NO_ID else int(self.ids[row]),
             )
         if not isinstance(index, slice) and np.ndim(index) != 1:
             raise IndexError(
@@ -180,7 +182,7 @@ class Detections:
     def to_json(self) -> list[dict[str, Any]]:
         """Return a dict for each box, ready for `json.dumps`, as in `edgedet infer --json`.
 
-        The keys are "box", "score", "label" and "name", and "id" if there are ids.
+        The keys are "box", "score", "label" and "name", and "id" if the box has one.
         """
         boxes = self.boxes.astype(np.float64).round(_BOX_DECIMALS).tolist()
         scores = self.scores.astype(np.float64).round(_SCORE_DECIMALS).tolist()
@@ -190,7 +192,8 @@ class Detections:
         ]
         if self.ids is not None:
             for record, identity in zip(records, self.ids.tolist(), strict=True):
-                record["id"] = identity
+                if identity != NO_ID:
+                    record["id"] = identity
         return records
 
 

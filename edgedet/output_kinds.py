@@ -130,6 +130,11 @@ DETECTIONS = Kind(
     _starts(rb'\{"frame": \d+, "time": [^,]+, "source": "[^\n]*", "width": '),
     irreplaceable=_starts(rb'[^\n]*?"height": \d+, "live": true'),
 )
+EVENTS = Kind(
+    "a list of events",
+    _starts(rb'\{"event": "\w+", "name": "[^\n]*, "format": \d+[,}]'),
+    irreplaceable=_starts(rb'[^\n]*, "format": \d+, "live": true'),
+)
 ANNOTATED_IMAGE = marked("an annotated image")
 # A video may be cut off, so its mark is a tag in its header.
 VIDEO_TAG, LIVE_VIDEO_TAG = mark_text("an annotated video"), mark_text("a live recording")

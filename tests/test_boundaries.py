@@ -21,6 +21,7 @@ DEVICE_SIDE = [
     "zoo",
     "resolve",
     "detector",
+    "tracking",
     "pipeline",
 ]
 TRAINING_SIDE = ["config", "models", "data", "analysis", "quantize", "export", "train"]

@@ -7,27 +7,37 @@ import os
 import signal
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from rich.progress import Progress
 
+from edgedet.box_filter import BoxFilter, ClassNames, Thresholds, read_thresholds
 from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.formats.model_file import read_spec
 from edgedet.media.addresses import redact
+from edgedet.media.frames import SourceChange
 from edgedet.media.inputs import Sources
 from edgedet.media.sources import open_source
 from edgedet.pipeline.annotated import AnnotatedSink
+from edgedet.pipeline.events import EventSink
+from edgedet.pipeline.frame_sizes import require_shapes_fit
 from edgedet.pipeline.json_lines import JsonSink
 from edgedet.pipeline.outputs import plan_outputs
-from edgedet.pipeline.protocols import FrameResult, Sink
+from edgedet.pipeline.protocols import Event, FrameResult, Sink, Stage
 from edgedet.pipeline.runner import Pipeline
-from edgedet.pipeline.stages import Detect, ScoreFilter
+from edgedet.pipeline.stages import Detect
+from edgedet.pipeline.track import Choose, Track
 from edgedet.signals import on_first_signal
 from edgedet.spec import ModelSpec
 from edgedet.terminal import console, progress_bar
+from edgedet.tracking.counter import Anchor, require_anchor
+from edgedet.tracking.counts import Counts
+from edgedet.tracking.geometry import Line, Shape, Shapes, Zone, make_shapes
+from edgedet.tracking.tracker import lowest_useful_score
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +50,7 @@ class Summary:
 
     backend: str
     spec: ModelSpec = field(repr=False)
-    score_thr: float
+    score_thr: float  # Of the classes that have none of their own.
     frames: int = 0
     seconds: float = 0.0
     detections: Counter[str] = field(default_factory=Counter)  # By class name.
@@ -49,6 +59,10 @@ class Summary:
     reconnects: int = 0
     problems: list[str] = field(default_factory=list)  # Sources that were unreadable or cut.
     interrupted: bool = False
+    thresholds: str = ""  # All of them, as `--score-thr` takes them.
+    tracks: int | None = None  # How many ids were given, if the run tracked.
+    shapes: tuple[Shape, ...] = ()  # The lines and zones.
+    counts: Counts = field(default_factory=Counts)  # Over all sources.
 
     @property
     def fps(self) -> float:
@@ -71,10 +85,13 @@ class Summary:
             by_class.append("...")
         lines = [
             f"{frames} in {self.seconds:.1f} s ({self.fps:.1f} fps) with {self.backend}",
-            f"{detections} at a threshold of {self.score_thr:g}",
+            f"{detections} at a threshold of {self.thresholds or format(self.score_thr, 'g')}",
         ]
         if by_class:
             lines[-1] += f": {', '.join(by_class)}"
+        if self.tracks is not None:
+            lines.append(_counted(self.tracks, "track"))
+        lines += map(self._count_line, self.shapes)
         if self.capped:
             lines.append(self.cap_note())
         if self.dropped or self.reconnects:
@@ -84,23 +101,59 @@ class Summary:
             lines.append(f"{_counted(len(self.problems), 'source')} could not be read in full")
         return "\n".join(lines)
 
+    def _count_line(self, shape: Shape) -> str:
+        if isinstance(shape, Line):
+            crossed = {way: self.counts.crossed(shape.name, way) for way in ("in", "out")}
+            ways = [f"{sum(n.values()):,} {way}{_by_class(n)}" for way, n in crossed.items()]
+            return f"Line {shape.name}: {', '.join(ways)}"
+        visited = self.counts.visited(shape.name)
+        visits = sum(visited.values())
+        text = f"Zone {shape.name}: {_counted(visits, 'visit')}{_by_class(visited)}"
+        if visits:
+            text += f", {self.counts.seconds_in(shape.name) / visits:.1f} s on average"
+        return text
+
+
+class _CapCounter(Stage):
+    """Counts the frames in which the model's limit may have cut off boxes that were wanted."""
+
+    def __init__(self, summary: Summary, lowest_score: float) -> None:
+        self._summary = summary
+        self._lowest_score = lowest_score
+
+    def process(self, result: FrameResult) -> FrameResult:
+        limit = self._summary.spec.decode.selection.max_per_img
+        if (result.detections.scores >= self._lowest_score).sum() >= limit:
+            self._summary.capped += 1
+        return result
+
 
 class _SummarySink(Sink):
-    """Counts frames and detections into a summary, and moves the progress bar."""
+    """Counts frames, detections, tracks and events into a summary, and moves the progress bar."""
 
     def __init__(self, summary: Summary, bar: Progress, total: int | None) -> None:
         self._summary = summary
         self._bar = bar
         self._task = bar.add_task("Detecting", total=total)
+        self._last_ids: dict[str, int] = {}  # By source. Its ids count up from 1.
 
     def write(self, result: FrameResult) -> None:
         summary = self._summary
         summary.frames += 1
         summary.detections.update(result.detections.names)
-        if len(result.detections) >= summary.spec.decode.selection.max_per_img:
-            summary.capped += 1
+        if summary.tracks is not None and (ids := result.detections.ids) is not None:
+            before = self._last_ids.get(result.frame.source, 0)
+            self._last_ids[result.frame.source] = last = int(ids.max(initial=before))
+            summary.tracks += last - before
         if not self._bar.disable:
             self._bar.update(self._task, completed=summary.frames)
+
+    def write_events(self, events: Sequence[Event]) -> None:
+        self._summary.counts = self._summary.counts.plus(events)
+
+    def source_changed(self, change: SourceChange) -> None:
+        if change.state == "ended":
+            self._last_ids.pop(change.source, None)
 
 
 def infer(
@@ -109,9 +162,16 @@ def infer(
     *,
     output: PathLike | None = None,
     json_path: PathLike | None = None,
-    score_thr: float | None = None,
+    score_thr: Thresholds | None = None,
+    classes: ClassNames | None = None,
     device: Device = "auto",
     max_frames: int | None = None,
+    fps: float | None = None,
+    track: bool = False,
+    lines: Shapes | None = None,
+    zones: Shapes | None = None,
+    events_path: PathLike | None = None,
+    anchor: Anchor = "center",
     progress: bool = True,
 ) -> Summary:
     """Run `model` on one source or several.
@@ -124,9 +184,17 @@ def infer(
         output: An annotated video or image, or a folder for one of each source.
         json_path: A file with one JSON line for each frame, or "-" for stdout.
         score_thr: The lowest score. By default the model's own: the best that training found,
-            or else 0.3.
+            or else 0.3. Also by class: "0.4,car=0.6" or {"*": 0.4, "car": 0.6}. Tracks start
+            from this score, and lower ones continue them.
+        classes: The names of the classes to keep. By default, all.
         device: As in `Detector`.
         max_frames: Stop after this many frames, counted over all sources.
+        fps: Look at this many frames a second of each source.
+        track: Give each object an id. `lines` and `zones` imply it.
+        lines: By name, [x1, y1, x2, y2] in pixels of the source. Crossings are counted.
+        zones: By name, a polygon: [x1, y1, x2, y2, x3, y3, ...]. Visits are counted and timed.
+        events_path: A file with one JSON line for each event, or "-" for stdout.
+        anchor: The point of a box that counts: its "center", or the middle of its "bottom" edge.
         progress: Whether to show a progress bar and the summary, on stderr.
 
     Returns:
@@ -135,8 +203,12 @@ def infer(
     Raises:
         EdgedetError: If the model, an option or an output is unusable, or no source can be read.
     """
-    if score_thr is not None and not 0 <= score_thr <= 1:
-        raise EdgedetError(f"The score threshold must be 0 to 1, not {score_thr}.")
+    read_thresholds(score_thr)
+    require_anchor(anchor)
+    shapes = (*make_shapes(Line, lines), *make_shapes(Zone, zones))
+    if events_path is not None and not shapes:
+        raise EdgedetError("Events come from lines and zones. Add a --line or a --zone.")
+    track = track or bool(shapes)
     if max_frames is not None and max_frames < 1:
         raise EdgedetError(f"The number of frames must be at least 1, not {max_frames}.")
     if isinstance(model, str) and not os.path.exists(model):  # It may be a misplaced address.
@@ -145,27 +217,47 @@ def infer(
         )
 
     with ExitStack() as stack:
-        opened = stack.enter_context(open_source(source))
+        opened = stack.enter_context(open_source(source, fps=fps))
         model_path = model.path if isinstance(model, Detector) else model
-        targets = plan_outputs(output, json_path, opened.inputs, model_path)
-        if score_thr is None:
-            score_thr = (model.spec if isinstance(model, Detector) else read_spec(model)).threshold
+        targets = plan_outputs(output, json_path, opened.inputs, model_path, events_path)
+        require_shapes_fit(shapes, opened.inputs)
+        spec = model.spec if isinstance(model, Detector) else read_spec(model)
+        wanted = BoxFilter(
+            spec.classes, classes=classes, score_thr=score_thr, default=spec.threshold
+        )
+        lowest = float(lowest_useful_score(wanted.lowest)) if track else wanted.lowest
         if not isinstance(model, Detector):
-            model = stack.enter_context(Detector(model, score_thr=score_thr, device=device))
+            model = stack.enter_context(Detector(model, score_thr=lowest, device=device))
+        elif track and (model.score_thr or 0) > lowest:
+            log.warning("This Detector drops the weak boxes that continue tracks: omit score_thr.")
 
         signals = stack.enter_context(on_first_signal(opened.stop))
         sinks: list[Sink] = []
         if json_path is not None:
             sinks.append(stack.enter_context(closing(JsonSink(json_path, live=opened.live))))
+        if events_path is not None:
+            sinks.append(stack.enter_context(closing(EventSink(events_path, live=opened.live))))
         if targets:
             sinks.append(stack.enter_context(closing(AnnotatedSink(targets, opened.inputs))))
 
-        summary, started = Summary(model.backend.name, model.spec, score_thr), time.perf_counter()
-        stages = [] if model.score_thr == score_thr else [ScoreFilter(score_thr)]
+        summary = Summary(
+            backend=model.backend.name,
+            spec=spec,
+            score_thr=wanted.general,
+            thresholds=str(wanted),
+            tracks=0 if track else None,
+            shapes=shapes,
+        )
+
+        def make_stages(name: str) -> list[Stage]:
+            last = Track(name, wanted, shapes, anchor=anchor) if track else Choose(wanted)
+            return [_CapCounter(summary, wanted.lowest), last]
+
+        started = time.perf_counter()
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
         with progress_bar(progress) as bar:
             sinks.append(_SummarySink(summary, bar, total))
-            Pipeline(opened, Detect(model), sinks, stages=lambda _: stages).run(max_frames)
+            Pipeline(opened, Detect(model), sinks, stages=make_stages).run(max_frames)
         summary.dropped, summary.reconnects = opened.dropped, opened.reconnects
         summary.problems, summary.interrupted = list(opened.problems), bool(signals)
         summary.seconds = time.perf_counter() - started
@@ -176,6 +268,11 @@ def infer(
     if signals:
         signal.raise_signal(signals[0])
     return summary
+
+
+def _by_class(counts: Mapping[str, int]) -> str:
+    listed = ", ".join(f"{name} {n:,}" for name, n in Counter(counts).most_common())
+    return f" ({listed})" if listed else ""
 
 
 def _counted(number: int, noun: str) -> str:

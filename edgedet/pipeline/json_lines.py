@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from edgedet.detections import Detections
 from edgedet.files import PathLike
@@ -11,6 +13,7 @@ from edgedet.media.recording import Recording
 from edgedet.output_kinds import DETECTIONS
 from edgedet.pipeline.background import BackgroundJobs
 from edgedet.pipeline.protocols import FrameResult, Sink
+from edgedet.tracking.counter import iso_time
 
 
 def json_line(frame: Frame, detections: Detections, *, live: bool = False) -> bytes:
@@ -22,8 +25,14 @@ def json_line(frame: Frame, detections: Detections, *, live: bool = False) -> by
         "width": frame.width,
         "height": frame.height,
         **({"live": True} if live else {}),
+        **({} if frame.utc is None else {"utc": iso_time(frame.utc)}),
         "detections": detections.to_json(),
     }
+    return encode_line(record)
+
+
+def encode_line(record: Mapping[str, Any]) -> bytes:
+    """Return `record` as one line of JSON in UTF-8."""
     # A file name that is not UTF-8 comes out as JSON escapes.
     return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 

@@ -13,11 +13,15 @@ from edgedet.files import PathLike, local_path, require_outputs
 from edgedet.media.images import writable_format
 from edgedet.media.inputs import Input, input_files
 from edgedet.media.writer import FORMATS
-from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO, DETECTIONS, Kind
+from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO, DETECTIONS, EVENTS, Kind
 
 
 def plan_outputs(
-    output: PathLike | None, json_path: PathLike | None, inputs: Sequence[Input], model: PathLike
+    output: PathLike | None,
+    json_path: PathLike | None,
+    inputs: Sequence[Input],
+    model: PathLike,
+    events_path: PathLike | None = None,
 ) -> dict[str, Path]:
     """Return each input's annotated file, by its name.
 
@@ -25,6 +29,7 @@ def plan_outputs(
         output: A video, an image or a folder. With None, the result is empty.
         json_path: The file for JSON lines, which is only checked. "-" is stdout.
         inputs, model: What the run reads, and so must not write over.
+        events_path: The file for events, like `json_path`.
 
     Raises:
         EdgedetError: If an output cannot hold these inputs, or writing it would lose a file.
@@ -36,6 +41,10 @@ def plan_outputs(
     ]
     if json_path != "-":
         written.append((json_path, DETECTIONS))
+    if events_path != "-":
+        written.append((events_path, EVENTS))
+    elif json_path == "-":
+        raise EdgedetError("The boxes and the events cannot both go to stdout. Give one a file.")
     require_outputs(written, [os.fspath(model), *input_files(inputs)])
     return targets
 

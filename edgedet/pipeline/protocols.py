@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeAlias
 
 from edgedet.detections import Detections
 from edgedet.media.frames import Frame, Prepare, SourceChange
+from edgedet.tracking.overlay import Overlay
 
 # Something that a stage saw happen, as a JSON object.
 Event: TypeAlias = Mapping[str, Any]
@@ -29,6 +30,7 @@ class FrameResult:
     frame: Frame
     detections: Detections
     events: tuple[Event, ...] = ()
+    overlay: Overlay | None = None  # Trails, lines, zones and counts, if the source is tracked.
 
 
 class FrameSource(Protocol):

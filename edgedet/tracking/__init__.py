@@ -1,0 +1,1 @@
+"""Tracks from boxes, and counts from tracks: lines and zones."""

@@ -1,0 +1,77 @@
+"""Decides which box continues which track."""
+
+from __future__ import annotations
+
+import lap
+import numpy as np
+
+from edgedet.tracking.motion import box_sizes
+
+# Errors follow Student's t with this many degrees of freedom. Its long tails forgive one wild
+# coordinate, as when a box is cut by the frame's edge or its object is half hidden.
+_FREEDOM = 4.0
+_GATE = 5.0  # Standard deviations of the centre, beyond which a pair is not looked at.
+_NEAR = 0.5  # Box sizes, within which it always is.
+_EVIDENCE = 0.0  # The log odds that a box belongs to some track, before place and size are known.
+_LEAP = 4.0  # Box sizes: the furthest that a track with no velocity yet is followed.
+_LEAP_RESIZE = 0.3  # And the most that the logarithm of its width or height may change.
+
+
+def likely_pairs(
+    expected: np.ndarray, spread: np.ndarray, seen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the tracks and boxes that are near each other, and each pair's log odds, all (P,).
+
+    Args:
+        expected, spread: (4, T) coordinates of the tracks, and their standard deviations.
+        seen: (4, N) coordinates of the boxes.
+    """
+    sizes = box_sizes(expected)
+    tracks, boxes = _within(expected, seen, np.maximum(spread[0] * _GATE, _NEAR) * sizes)
+    # A track that could be anywhere is less likely to be at any one place.
+    prior = _EVIDENCE - np.log(spread.prod(axis=0))
+    scale = spread * _FREEDOM**0.5
+    scale[:2] *= sizes
+    errors = (seen.take(boxes, axis=1) - expected.take(tracks, axis=1)) / scale.take(tracks, axis=1)
+    surprise = np.log((1 + errors * errors).prod(axis=0)) * ((_FREEDOM + 1) / 2)
+    return tracks, boxes, prior[tracks] - surprise
+
+
+def leaping_pairs(first: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Like `likely_pairs`, for objects so fast that their second box is far from their `first`."""
+    reach = box_sizes(first) * _LEAP
+    tracks, boxes = _within(first, seen, reach)
+    change = np.abs(seen[:, boxes] - first[:, tracks])
+    nearness = 1 - np.hypot(change[0], change[1]) / reach[tracks]
+    return tracks, boxes, np.where(change[2:].max(axis=0) < _LEAP_RESIZE, nearness, 0)
+
+
+def assign(
+    tracks: np.ndarray, boxes: np.ndarray, gains: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the tracks and boxes of the pairs, with none used twice, that gain the most in all.
+
+    Args:
+        tracks, boxes, gains: (P,) candidates, in the order of `tracks`. Only gains above 0 count.
+    """
+    worthwhile = gains > 0
+    tracks, boxes, gains = tracks[worthwhile], boxes[worthwhile], gains[worthwhile]
+    if len(gains) < 2:
+        return tracks, boxes
+    side = max(tracks[-1], boxes.max()) + 1
+    costs = np.zeros((side, side))  # A cost of 0 stands for no match.
+    costs[tracks, boxes] = -gains
+    box_of_track, _ = lap.lapjv(costs, return_cost=False)
+    chosen = box_of_track[tracks] == boxes
+    return tracks[chosen], boxes[chosen]
+
+
+def _within(
+    expected: np.ndarray, seen: np.ndarray, reach: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs whose centres are at most the track's (T,) `reach` apart in x and in y."""
+    low = (expected[:2] - reach).astype(np.float32)[:, :, None]
+    high = (expected[:2] + reach).astype(np.float32)[:, :, None]
+    centres = seen[:2].astype(np.float32, order="C")[:, None]
+    near = (centres >= low) & (centres <= high)
+    return np.divmod((near[0] & near[1]).ravel().nonzero()[0], max(seen.shape[1], 1))
