@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from rich.progress import Progress
 
 from edgedet.box_filter import BoxFilter, ClassNames, Thresholds, read_thresholds
-from edgedet.detector import Detector, Device
+from edgedet.detector import Detector, Device, only_files
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
 from edgedet.formats.model_file import read_spec
@@ -257,7 +257,8 @@ def infer(
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
         with progress_bar(progress) as bar:
             sinks.append(_SummarySink(summary, bar, total))
-            Pipeline(opened, Detect(model), sinks, stages=make_stages).run(max_frames)
+            detect = Detect(model, overlap=only_files(opened))
+            Pipeline(opened, detect, sinks, stages=make_stages).run(max_frames)
         summary.dropped, summary.reconnects = opened.dropped, opened.reconnects
         summary.problems, summary.interrupted = list(opened.problems), bool(signals)
         summary.seconds = time.perf_counter() - started

@@ -5,6 +5,7 @@ from __future__ import annotations
 import lap
 import numpy as np
 
+from edgedet.boxes import pairwise_iou
 from edgedet.tracking.motion import box_sizes
 
 # Errors follow Student's t with this many degrees of freedom. Its long tails forgive one wild
@@ -15,6 +16,10 @@ _NEAR = 0.5  # Box sizes, within which it always is.
 _EVIDENCE = 0.0  # The log odds that a box belongs to some track, before place and size are known.
 _LEAP = 4.0  # Box sizes: the furthest that a track with no velocity yet is followed.
 _LEAP_RESIZE = 0.3  # And the most that the logarithm of its width or height may change.
+_SAME_OBJECT_IOU = 0.6  # A box that overlaps a tracked or better one this much starts no track.
+_PART_COVER = 0.5  # One with this share of its area in a better one may be a part of that object,
+_PART_IOU = 0.1  # unless it is far smaller.
+_PART_SCORE = 0.3  # It starts a track only from this share of the way from the threshold to 1.
 
 
 def likely_pairs(
@@ -64,6 +69,34 @@ def assign(
     box_of_track, _ = lap.lapjv(costs, return_cost=False)
     chosen = box_of_track[tracks] == boxes
     return tracks[chosen], boxes[chosen]
+
+
+def without_duplicates(
+    spare: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    thresholds: np.ndarray,
+    *,
+    tracked: np.ndarray,
+) -> np.ndarray:
+    """Return the `spare` boxes that are not a second box on an object.
+
+    NMS works within a class, so one vehicle may come as a car and as a truck. It also leaves weak
+    boxes on parts of an object, such as a person's legs.
+
+    Args:
+        spare, thresholds: (S,) indices of boxes that have no track, and their score thresholds.
+        boxes, scores, tracked: (N, 4), (N,) and (N,), of all boxes.
+    """
+    own = scores[spare, None]
+    better = (scores > own) | ((scores == own) & (np.arange(len(boxes)) < spare[:, None]))
+    iou = pairwise_iou(boxes[spare], boxes)
+    areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    shared_area = iou * (areas[spare, None] + areas) / (1 + iou)
+    same_object = (iou > _SAME_OBJECT_IOU) & (tracked | better)
+    part = (shared_area > _PART_COVER * areas[spare, None]) & (iou > _PART_IOU) & better
+    doubtful = scores[spare] < thresholds + _PART_SCORE * (1 - thresholds)
+    return spare[~(same_object.any(axis=1) | (part.any(axis=1) & doubtful))]
 
 
 def _within(

@@ -20,6 +20,7 @@ _DOUBT = 2.0  # At a score of 0, the jitter's variance is greater by this many t
 _WANDER = _variances(centre=0.1, size=0.15)  # Movement that no velocity explains, in a second.
 _ACCELERATION = _variances(centre=0.3, size=0.05)  # The change of velocity in a second.
 _FIRST_VELOCITY = _variances(centre=1.5, size=0.1)  # Of a new track, in a second.
+_LOOSENING = 4.0  # Times the jitter's variance.
 _ANY_VELOCITY = 1e4  # A variance so large that the next box alone sets the velocity.
 
 # The parts of the state. Each is (4, tracks).
@@ -77,6 +78,10 @@ class Motion:
         state[_VELOCITY_VARIANCE] -= gains[1] * state[_COVARIANCE]
         state[_VALUE_VARIANCE : _COVARIANCE + 1] *= 1 - gains[0]
         self._state[:, :, tracks] = state
+
+    def loosen(self, tracks: np.ndarray) -> None:
+        """Trust the next box more than the past, for tracks that did something unforeseen."""
+        self._state[_VALUE_VARIANCE][:, tracks] += _JITTER * _LOOSENING
 
     def forget_velocity(self, tracks: np.ndarray, seconds: np.ndarray) -> None:
         """Allow any speed to tracks whose only box was seen (N,) `seconds` ago."""

@@ -13,7 +13,7 @@ from edgedet.box_filter import BoxFilter, Thresholds, read_thresholds
 from edgedet.boxes import pairwise_iou
 from edgedet.detections import NO_ID, Detections
 from edgedet.errors import EdgedetError
-from edgedet.tracking.matching import assign, leaping_pairs, likely_pairs
+from edgedet.tracking.matching import assign, leaping_pairs, likely_pairs, without_duplicates
 from edgedet.tracking.motion import Motion, to_boxes, to_coordinates
 
 DEFAULT_SCORE_THR = 0.5
@@ -24,7 +24,8 @@ _SCORE_WEIGHT = 5.0  # The log odds of a match rise by this times the logarithm 
 _WEAK_BOX = 1.5  # They fall by this for a box below the threshold,
 _OTHER_CLASS = 3.0  # for a box of another class,
 _UNCONFIRMED = 2.0  # and for a track that may be a false alarm.
-_SAME_OBJECT_IOU = 0.6  # A box that overlaps a tracked or better one this much starts no track.
+_OVERLAP = 0.3  # The IoU at which a box goes to a free track and starts no new one,
+_RECENT_S = 0.6  # if the track was seen this recently.
 _CONFIRMING_HITS = 2
 _UNCONFIRMED_MISSES = 3  # Frames in a row that end a track which has no id yet.
 _SLOW_SOURCE_FRAMES = 2.5  # However slow the source, a track outlives one missed frame.
@@ -199,13 +200,16 @@ class Tracker:
 
         spare = (strong & (track_of_box < 0)).nonzero()[0]
         if len(spare):
-            spare = _without_duplicates(spare, boxes, scores, tracked=track_of_box >= 0)
-        if len(spare):
-            leapers, landed = self._match_leaps(seen[:, spare], labels[spare], taken=tracks)
-            track_of_box[spare[landed]] = leapers
-            matched = (track_of_box >= 0).nonzero()[0]
-            tracks = track_of_box[matched]
-            spare = spare[track_of_box[spare] < 0]
+            thresholds = self._thresholds[labels[spare]]
+            spare = without_duplicates(spare, boxes, scores, thresholds, tracked=track_of_box >= 0)
+        for second_chance in (self._match_overlaps, self._match_leaps):
+            if len(spare):
+                free = np.ones(len(self._tracks), bool)
+                free[tracks] = False
+                late_tracks, late = second_chance(seen[:, spare], labels[spare], free)
+                track_of_box[spare[late]] = late_tracks
+                matched = (track_of_box >= 0).nonzero()[0]
+                tracks, spare = track_of_box[matched], spare[track_of_box[spare] < 0]
 
         self._motion.correct(tracks, seen.take(matched, axis=1), scores[matched])
         self._tracks["hits"][tracks] += 1
@@ -231,16 +235,30 @@ class Tracker:
         odds[weak & unconfirmed] = 0
         return assign(tracks, boxes, odds)
 
+    def _match_overlaps(
+        self, seen: np.ndarray, labels: np.ndarray, free: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Pair left-over boxes with the (T,) `free` tracks that they overlap.
+
+        An object that turns or stoops defies its filter, but is likelier than a new one just there.
+        """
+        recent = (free & (self._tracks["last_time"] >= self._time - _RECENT_S)).nonzero()[0]
+        if not len(recent):
+            return recent, recent
+        overlaps = pairwise_iou(to_boxes(self._motion.coordinates[:, recent]), to_boxes(seen))
+        same_class = self._tracks["label"][recent, None] == labels
+        tracks, boxes = (same_class & (overlaps > _OVERLAP)).nonzero()
+        tracks, boxes = assign(tracks, boxes, overlaps[tracks, boxes])
+        self._motion.loosen(recent[tracks])
+        return recent[tracks], boxes
+
     def _match_leaps(
-        self, seen: np.ndarray, labels: np.ndarray, *, taken: np.ndarray
+        self, seen: np.ndarray, labels: np.ndarray, free: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Pair left-over boxes with left-over tracks that have no velocity to predict from."""
         records = self._tracks
-        waiting = (records["hits"] == 1) & (
-            records["last_frame"] >= self._frame - _UNCONFIRMED_MISSES
-        )
-        waiting[taken] = False
-        young = waiting.nonzero()[0]
+        recent = records["last_frame"] >= self._frame - _UNCONFIRMED_MISSES
+        young = (free & recent & (records["hits"] == 1)).nonzero()[0]
         if not len(young):
             return young, young
         tracks, boxes, gains = leaping_pairs(self._motion.coordinates[:, young], seen)
@@ -288,16 +306,3 @@ class Tracker:
 def lowest_useful_score(thresholds: np.ndarray | float) -> np.ndarray:
     """Return the scores from which boxes continue the tracks that start at `thresholds`."""
     return np.minimum(thresholds * _LOW_SHARE, _LOW_SCORE)
-
-
-def _without_duplicates(
-    spare: np.ndarray, boxes: np.ndarray, scores: np.ndarray, *, tracked: np.ndarray
-) -> np.ndarray:
-    """Return the `spare` boxes that are not a second box on an object.
-
-    A detector's NMS works within a class, so one vehicle may come as a car and as a truck.
-    """
-    own = scores[spare, None]
-    better = (scores > own) | ((scores == own) & (np.arange(len(boxes)) < spare[:, None]))
-    same_object = pairwise_iou(boxes[spare], boxes) > _SAME_OBJECT_IOU
-    return spare[~(same_object & (tracked | better)).any(axis=1)]

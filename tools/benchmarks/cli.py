@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import command_rows, pipeline_rows, stage_rows, training_rows
+from benchmarks import command_rows, pipeline_rows, stage_rows, tracking_rows, training_rows
 from benchmarks.bench import Bench
 from benchmarks.measure import Row
 from edgedet import __version__, output_kinds
@@ -43,6 +43,7 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
         name: ((GPU,), partial(pipeline_rows.two_stage, name=name))
         for name in ("faster-rcnn", "cascade-rcnn")
     },
+    "tracking": ((CPU,), tracking_rows.tracking),
     "training": ((CPU, GPU), training_rows.training_step),
 }
 _CPU_ONLY = {"bare-onnx", "int8"}
