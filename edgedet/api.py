@@ -5,20 +5,25 @@ Each imports its work when it runs, so that `build_plan` serves a device with no
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgedet.config.load import is_config
 from edgedet.config.settings import Options, parse_options
 from edgedet.errors import EdgedetError
-from edgedet.files import PathLike
+from edgedet.files import PathLike, model_label
 from edgedet.formats.checkpoint_file import is_checkpoint
+from edgedet.formats.foreign import ImportOptions, is_foreign
+from edgedet.formats.model_file import read_spec
+from edgedet.formats.names import Names
 from edgedet.quantize.options import Int8Options, Method
 from edgedet.spec import NmsMode, Precision, Size
+from edgedet.zoo import catalog, store
 
 if TYPE_CHECKING:
-    from edgedet.export.api import ExportResult
+    from edgedet.export.from_graph import ExportResult
     from edgedet.formats.result import ModelResult
     from edgedet.runtime.parity.images import RealImages
     from edgedet.train.api import TrainResult
@@ -84,11 +89,13 @@ def export_model(
     output: PathLike,
     *,
     config: PathLike | None = None,
+    layout: str | None = None,
+    names: Names | None = None,
     precision: Precision = "fp32",
     size: Size | None = None,
     frame_size: Size | PathLike | None = None,
     force_size: bool = False,
-    batch: int = 1,
+    batch: int | None = None,
     nms: NmsMode = "runtime",
     classes: Sequence[str] | None = None,
     check_on: PathLike | None = None,
@@ -99,19 +106,22 @@ def export_model(
     max_drop: float | None = None,
     options: Options = (),
 ) -> ExportResult:
-    """Write an ONNX or TorchScript file, once it is seen to agree with PyTorch.
+    """Write an ONNX or TorchScript file, once it is seen to agree with its source.
 
         edgedet.export_model("runs/mine/best.pth", "model.onnx", precision="fp16")
 
     Args:
-        model: A checkpoint, or a preset that has published weights.
+        model: A checkpoint, a preset that has published weights, another tool's ONNX file, a
+            Hugging Face id or folder, or a name that `edgedet models` lists.
         output: NAME.onnx or NAME.torchscript.
         config: The preset or MMDetection config of a checkpoint that edgedet did not train.
+        layout: For another tool's ONNX file whose graph could be read two ways, such as "yolox".
+        names: For such a file's classes: "coco", a file with a name on each line, or a list.
         precision: "fp32", "fp16" or "int8".
         size: The network's input, as (height, width). By default the trained size.
         frame_size: In place of `size`: a camera's (height, width), or a video or image from it.
         force_size: Accept a size that is far from the trained scale or shape.
-        batch: Images in one run of the network.
+        batch: Images in one run of the network. By default 1, or an ONNX file's own.
         nms: Where decoding and NMS run: "runtime", "plugin" or "onnx".
         classes: Keep only these classes, and label them in this order.
         check_on: A dataset, a folder of images or a video to check the result on.
@@ -125,11 +135,7 @@ def export_model(
     Returns:
         The file's `path` and `spec`, and `notes` on what was checked.
     """
-    from edgedet.export import api as exporter
-
-    return exporter.export_model(
-        *_config_and_checkpoint(config, model),
-        output,
+    choices = _given(
         precision=precision,
         size=size,
         frame_size=frame_size,
@@ -139,7 +145,17 @@ def export_model(
         classes=classes,
         check_on=check_on,
         int8=_int8_options(calib, table, calib_method, calib_images, max_drop),
-        options=options,
+    )
+    if export := _exporter_of(model, config, layout, names, options):
+        return export(output, **choices)
+    source = _source_of(model, config)
+    if config is None and str(source).lower().endswith(".onnx") and not is_checkpoint(source):
+        read_spec(source)  # Says so if it is missing or damaged.
+        raise EdgedetError(f"{source} is already edgedet's. Export from what it was made from.")
+    from edgedet.export import api as exporter
+
+    return exporter.export_model(
+        *_config_and_checkpoint(config, source), output, options=options, **choices
     )
 
 
@@ -148,6 +164,8 @@ def build_plan(
     output: PathLike | None = None,
     *,
     config: PathLike | None = None,
+    layout: str | None = None,
+    names: Names | None = None,
     precision: Precision | None = None,
     size: Size | None = None,
     frame_size: Size | PathLike | None = None,
@@ -168,11 +186,11 @@ def build_plan(
         edgedet.build_plan("model.onnx", "model.plan")
         edgedet.build_plan("runs/mine/best.pth", precision="fp16")
 
-    The keywords are those of `export_model`. Of an ONNX file, only `nms` can still change.
+    The keywords are those of `export_model`. Of an ONNX file of ours, only `nms` can still change.
 
     Args:
-        model: An ONNX file that edgedet exported, which needs no PyTorch; a checkpoint; or a
-            preset that has published weights.
+        model: An ONNX file that edgedet exported, or anything that `export_model` takes.
+            No ONNX file needs PyTorch.
         output: The plan. By default it goes in engines/.
         nms: By default "onnx" if the file was exported with it. Otherwise "plugin" on TensorRT,
             and "runtime" on TensorRT-RTX.
@@ -190,6 +208,19 @@ def build_plan(
         int8=_int8_options(calib, table, calib_method, calib_images, max_drop),
         options=options or None,
     )
+    entry = catalog.find(model) if config is None else None
+    if export := _exporter_of(model, config, layout, names, options):
+        from edgedet.export.plan import export_and_build
+
+        return export_and_build(
+            lambda path: export(path, check_on=check_on, **export_options),
+            output,
+            name=f"{entry.name if entry else model_label(model)}-{precision or 'fp32'}",
+            source=entry.name if entry else model,
+            inputs=[calib, table, check_on],
+            nms=nms,
+        )
+    model = _source_of(model, config)
     if config is not None or is_config(model) or is_checkpoint(model):
         from edgedet.export.plan import build_from_checkpoint
 
@@ -204,6 +235,52 @@ def build_plan(
     _require_as_exported(model, export_options)
     output = output or default_plan_path(Path(model).stem, model)
     return builder.build_plan(model, output, nms=nms, check_on=_images_to_check_on(check_on))
+
+
+def _source_of(model: PathLike, config: PathLike | None) -> PathLike:
+    """Return what a pretrained model's name stands for. Anything else is itself."""
+    entry = catalog.find(model) if config is None else None
+    return store.source(entry) if entry else model
+
+
+def _exporter_of(
+    model: PathLike,
+    config: PathLike | None,
+    layout: str | None,
+    names: Names | None,
+    options: Options,
+) -> Callable[..., ExportResult] | None:
+    """Return what exports another tool's ONNX file or a hub model, or None for any other model.
+
+    It takes the output's path, and the keywords that all exporters share.
+    """
+    from edgedet.export.hub.source import is_hub_model
+
+    source = _source_of(model, config)
+    is_onnx = is_foreign(source)
+    if not is_onnx and (layout or names):
+        if config is None and str(source).lower().endswith(".onnx"):
+            read_spec(source)  # Says so if it is missing or damaged.
+        raise EdgedetError("--layout and --names are only for another tool's ONNX file.")
+    if not (is_onnx or (config is None and is_hub_model(source))):
+        return None
+    if config is not None or options:
+        raise EdgedetError(f"{source} is from another tool, and takes no config or --cfg-options.")
+    if not is_onnx:
+        from edgedet.export.hub.api import export_hub
+
+        return partial(export_hub, source)
+    from edgedet.export.imported import export_imported
+
+    described = ImportOptions(layout=layout, names=names)
+    if entry := catalog.find(model):
+        described = ImportOptions(
+            layout=layout or entry.layout,
+            names=names or "coco",
+            licence=entry.licence,
+            origin=entry.source,
+        )
+    return partial(export_imported, source, described=described)
 
 
 def _config_and_checkpoint(
@@ -230,8 +307,6 @@ def _int8_options(
 
 def _require_as_exported(onnx_path: PathLike, export_options: dict[str, Any]) -> None:
     """Refuse options that ask for anything but what the file already is."""
-    from edgedet.formats.model_file import read_spec
-
     spec = read_spec(onnx_path)
     height, width = spec.preprocess.size
     fixed: dict[str, list[object]] = {

@@ -49,6 +49,8 @@ class Preprocess:
     padding: Literal["right_below", "centred"] = "right_below"
     # Boxes return to source pixels by each side's rounded length, or by the ratio before rounding.
     map_back: Literal["each_side", "one_ratio"] = "each_side"
+    # What boxes are clipped to. MMDetection clips to the padded canvas after a Pad step.
+    clip_to: Literal["image", "canvas"] = "image"
     rgb: bool = True
     # These three are in the network's channel order. `mean` and `std` are on the 0-255 scale.
     mean: Triple = (123.675, 116.28, 103.53)
@@ -60,6 +62,8 @@ class Preprocess:
         require(fits, f"the input's sides must be 1 to {MAX_SIDE} pixels, not {self.size}")
         require(min(self.std) > 1e-6, f"std must be above 1e-6, not {self.std}")
         require(self.keep_ratio or self.map_back == "each_side", "a stretched image has two ratios")
+        centred = self.padding == "centred"
+        require(not (centred and self.clip_to == "canvas"), "centred boxes clip to the image")
 
     def resized(self, height: int, width: int) -> Size:
         """Return the size of a `height` x `width` image after resizing, before padding."""
@@ -95,6 +99,8 @@ class Preprocess:
         else:
             new_height, new_width = self.resized(height, width)
             row = (new_height, new_width, new_height / height, new_width / width)
+        if self.clip_to == "canvas":
+            row = (*self.canvas, *row[2:])
         return row + self.offset(height, width) if self.padding == "centred" else row
 
     def _ratio(self, height: int, width: int) -> float:

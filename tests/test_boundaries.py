@@ -18,6 +18,7 @@ DEVICE_SIDE = [
     "runtime",
     "engine",
     "convert",
+    "converted",
     "zoo",
     "resolve",
     "detector",

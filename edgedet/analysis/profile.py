@@ -17,6 +17,8 @@ from edgedet.analysis.profiling.report import Profile, read_report, report_json
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_outputs
 from edgedet.formats.model_file import model_kind, read_spec
+from edgedet.resolve import resolve_model
+from edgedet.zoo import catalog
 
 _NOT_SOURCES = {".json", ".onnx", ".plan", ".engine", ".torchscript", ".pt", ".pth"}
 _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _work; _work()"
@@ -53,7 +55,7 @@ def profile(
     saved = {path: read_report(path) for path in paths if Path(path).suffix.lower() == ".json"}
     for path in paths:  # Every mistake is reported before anything is timed.
         if path not in saved:
-            read_spec(path)
+            read_spec(resolve_model(path, device=options.device))
     if plot_path is not None:
         check_plot_name(plot_path)
     outputs = [(json_path, output_kinds.PROFILE), (plot_path, output_kinds.PLOT)]
@@ -73,7 +75,7 @@ def profile(
 
 def split_source(words: Sequence[str]) -> tuple[Sequence[str], str | None]:
     """Part the command's arguments into models and reports, and the source that may end them."""
-    if len(words) == 1 or Path(words[-1]).suffix.lower() in _NOT_SOURCES:
+    if len(words) == 1 or Path(words[-1]).suffix.lower() in _NOT_SOURCES or catalog.find(words[-1]):
         return words, None
     try:
         model_kind(words[-1])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from edgedet.cli.export import add_export_options, export_options, report
+from edgedet.cli.export import SOURCES, add_export_options, export_options, report
 from edgedet.cli.options import add_model, config_and_model
 from edgedet.errors import EdgedetError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "an ONNX file, a checkpoint, or a preset that has published weights", "MODEL")
+    add_model(parser, f"an ONNX file of edgedet's, {SOURCES}", "MODEL")
     text = "the plan to write (default: in engines/)"
     parser.add_argument("-o", "--output", metavar="FILE", help=text)
     add_export_options(parser)

@@ -8,15 +8,20 @@ from typing import TYPE_CHECKING, Any
 from edgedet.cli.options import add_cfg_options, add_model, add_size, config_and_model
 
 if TYPE_CHECKING:
-    from edgedet.export.api import ExportResult
+    from edgedet.export.from_graph import ExportResult
     from edgedet.formats.result import ModelResult
 
+SOURCES = (
+    "a checkpoint, a preset that has published weights, another tool's ONNX file, "
+    "a Hugging Face id or folder, or a name from `edgedet models`"
+)
 _SAME_NAME_IN_PYTHON = ["precision", "size", "frame_size", "force_size", "batch", "nms", "check_on"]
 _SAME_NAME_IN_PYTHON += ["calib", "table", "calib_method", "calib_images", "max_drop"]
+_SAME_NAME_IN_PYTHON += ["layout", "names"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a checkpoint, or a preset that has published weights")
+    add_model(parser, SOURCES)
     text = "the file to write: NAME.onnx or NAME.torchscript"
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help=text)
     add_export_options(parser)
@@ -43,6 +48,10 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     add("--classes", metavar="A,B", help="keep only these classes")
     add("--check-on", metavar="SRC", help="a dataset, a folder of images or a video to check on")
     add_cfg_options(parser)
+    add = parser.add_argument_group("another tool's ONNX file").add_argument
+    text = "if its graph could be read two ways: yolov5, yolov8, yolox, rt-detr or rf-detr"
+    add("--layout", metavar="L", help=text)
+    add("--names", metavar="FILE|coco", help="its classes: a file of one name a line, or coco")
     add = parser.add_argument_group("INT8").add_argument
     add("--calib", metavar="SRC", help="a dataset, a folder of images or a video to calibrate on")
     add("--table", metavar="FILE", help="a calibration table to use or, with --calib, to write")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from onnx import ModelProto, shape_inference, version_converter
+from onnx import ModelProto, shape_inference
 
 from edgedet import output_kinds
 from edgedet.engine.onnx_check import run_onnx
@@ -15,17 +15,14 @@ from edgedet.errors import EdgedetError
 from edgedet.export.check import check_file, graph_peaks, require_half_range
 from edgedet.files import PathLike, atomic_write, require_output
 from edgedet.formats.result import ModelResult
-from edgedet.graph.edit import GraphIndex, copy_model
+from edgedet.graph.edit import GraphIndex
 from edgedet.graph.half import to_half
-from edgedet.graph.nodes import with_nms, with_spec
+from edgedet.graph.nodes import with_nms, with_opset, with_spec
 from edgedet.quantize.options import Int8Options, ModelOrigin
 from edgedet.records import digest
 from edgedet.runtime.parity.check import Reference
 from edgedet.runtime.parity.images import RealImages
 from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision
-
-OPSET = 19  # The first with FP16 scales in Q/DQ.
-IR_VERSION = 9  # That of the opset. Older runtimes refuse a newer one.
 
 
 @dataclass(frozen=True)
@@ -106,9 +103,7 @@ def check_request(precision: Precision, batch: int, nms: NmsMode, int8: Int8Opti
 
 def _normalised(graph: ModelProto, spec: ModelSpec) -> ModelProto:
     """Return a copy as the rewrites need it: of our opset or later, typed, and with the spec."""
-    opset = next(entry.version for entry in graph.opset_import if entry.domain in ("", "ai.onnx"))
-    graph = copy_model(graph) if opset >= OPSET else version_converter.convert_version(graph, OPSET)
-    graph.ir_version = max(graph.ir_version, IR_VERSION)
+    graph = with_opset(graph)
     index = GraphIndex(graph)
     if index.makers.keys() - index.values.keys():
         graph = shape_inference.infer_shapes(graph)

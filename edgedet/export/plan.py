@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from edgedet import output_kinds
 from edgedet.engine.builder import build_plan, load_builder
 from edgedet.engine.plan_names import default_plan_path
-from edgedet.export.api import export_model
+from edgedet.export.from_graph import ExportResult
 from edgedet.files import PathLike, model_label, require_output
 from edgedet.formats.result import ModelResult
 from edgedet.quantize.options import Int8Options
@@ -33,16 +34,41 @@ def build_from_checkpoint(
         nms: Where decoding and NMS run. By default, `build_plan` chooses.
         options: Those of `export_model`.
     """
-    load_builder()  # A missing TensorRT is reported before the export, and not after it.
-    name = f"{model_label(ckpt or cfg)}-{options.get('precision', 'fp32')}"
+    from edgedet.export.api import export_model  # Only here: it needs PyTorch.
+
     int8 = options.get("int8") or Int8Options()
-    inputs = [cfg, ckpt, int8.table, int8.calib, options.get("check_on")]
-    target = require_output(
-        output or default_plan_path(name, ckpt or cfg), inputs, output_kinds.PLAN
+    return export_and_build(
+        lambda path: export_model(cfg, ckpt, path, **options),
+        output,
+        name=f"{model_label(ckpt or cfg)}-{options.get('precision', 'fp32')}",
+        source=ckpt or cfg,
+        inputs=[cfg, int8.table, int8.calib, options.get("check_on")],
+        nms=nms,
     )
+
+
+def export_and_build(
+    export: Callable[[Path], ExportResult],
+    output: PathLike | None,
+    *,
+    name: str,
+    source: PathLike,
+    inputs: Iterable[PathLike | None],
+    nms: NmsMode | None,
+) -> ModelResult:
+    """Build a plan from the temporary ONNX file that `export` writes at the path it is given.
+
+    Args:
+        name: The plan's, in engines/, if there is no `output`.
+        source: What the model is made from.
+        inputs: The other files that `export` reads.
+    """
+    load_builder()  # A missing TensorRT is reported before the export, and not after it.
+    output = output or default_plan_path(name, source)
+    target = require_output(output, [source, *inputs], output_kinds.PLAN)
     with tempfile.TemporaryDirectory() as folder:
-        exported = export_model(cfg, ckpt, Path(folder, f"{name}.onnx"), **options)
+        exported = export(Path(folder, f"{name}.onnx"))
         built = build_plan(
-            exported.path, target, nms=nms, origin=ckpt or cfg, check_on=exported.real_images
+            exported.path, target, nms=nms, origin=source, check_on=exported.real_images
         )
     return replace(built, notes=exported.notes + built.notes)

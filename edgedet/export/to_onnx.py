@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from edgedet.errors import EdgedetError
-from edgedet.export.from_graph import IR_VERSION, OPSET
 from edgedet.export.network import Network, tracing
 from edgedet.formats.model_file import input_shapes, output_shapes
-from edgedet.graph.nodes import DOMAIN, PROPOSALS, ROI_ALIGN, with_spec
+from edgedet.graph.nodes import DOMAIN, IR_VERSION, OPSET, PROPOSALS, ROI_ALIGN, with_spec
 from edgedet.graph.regions import mark_fp32
 from edgedet.models.fp32 import FP32_SCOPE
 from edgedet.spec import ModelSpec

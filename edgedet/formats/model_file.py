@@ -139,7 +139,7 @@ def damaged(source: object, problem: object) -> EdgedetError:
 def _foreign(file: Path, kind: str) -> EdgedetError:
     return EdgedetError(
         f"{file} is {kind} file with no edgedet spec, so its anchors and classes are unknown.\n"
-        "Export the checkpoint with `edgedet export`."
+        "Convert it, or export its checkpoint, with `edgedet export`."
     )
 
 

@@ -16,7 +16,8 @@ _Span = tuple[int, int]
 
 # Field numbers from onnx.proto.
 _GRAPH, _OPSET, _METADATA = 7, 8, 14  # ModelProto
-_INPUT, _OUTPUT = 11, 12  # GraphProto
+_INITIALIZER, _INPUT, _OUTPUT = 5, 11, 12  # GraphProto
+_EXTERNAL_DATA = 13  # TensorProto
 _DIMS = (2, 1, 2, 1)  # ValueInfoProto.type.tensor_type.shape.dim
 _NAME = _KEY = _SIZE = 1  # ValueInfoProto, StringStringEntryProto, Dimension
 _VALUE = 2  # StringStringEntryProto
@@ -56,6 +57,19 @@ def read_header(path: Path) -> OnnxHeader:
             text(entry, _KEY): text(entry, _VALUE) for entry in _find(data, model, _METADATA)
         }
         return OnnxHeader(metadata, shapes(_INPUT), shapes(_OUTPUT))
+
+
+def weight_locations(path: Path) -> list[str]:
+    """Return the names of the files that hold a model's external data. Raises as `read_header`."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        entries = _find(data, (0, len(data)), _GRAPH, _INITIALIZER, _EXTERNAL_DATA)
+        locations = {
+            data[start:end].decode()
+            for entry in entries
+            if any(data[start:end] == b"location" for start, end in _find(data, entry, _KEY))
+            for start, end in _find(data, entry, _VALUE)
+        }
+    return sorted(locations)
 
 
 def _find(data: mmap.mmap, message: _Span, number: int, *deeper: int) -> Iterator[_Span]:

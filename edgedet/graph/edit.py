@@ -138,7 +138,7 @@ class GraphEditor(GraphWriter):
         needed, nodes = set(result_names), []
         for node in reversed(self.nodes):
             if needed.intersection(node.output):
-                needed.update(_names_read(node))
+                needed.update(names_read(node))
                 nodes.append(node)
         constants = {tensor.name: tensor for tensor in (*source.initializer, *self.constants)}
         inner = {name for node in nodes for name in node.output} - result_names
@@ -174,10 +174,10 @@ def copy_model(model: ModelProto) -> ModelProto:
     return copy
 
 
-def _names_read(node: NodeProto) -> set[str]:
-    """The body of an If or a Loop may read tensors that are not among the node's inputs."""
+def names_read(node: NodeProto) -> set[str]:
+    """Return a node's inputs, and what the body of an If or a Loop reads beside them."""
     names = set(filter(None, node.input))
     for entry in node.attribute:
         for inner in entry.g.node:
-            names |= _names_read(inner)
+            names |= names_read(inner)
     return names

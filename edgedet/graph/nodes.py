@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, version_converter
 
 from edgedet.errors import EdgedetError
 from edgedet.formats.model_file import input_shapes, output_shapes
@@ -24,6 +24,8 @@ from edgedet.graph.postprocess import write_postprocess
 from edgedet.graph.writer import GraphWriter
 from edgedet.spec import ONNX_KEY, ModelSpec, NmsMode
 
+OPSET = 19  # The first with FP16 scales in Q/DQ.
+IR_VERSION = 9  # That of the opset. Older runtimes refuse a newer one.
 DOMAIN = "edgedet"
 NMS, PROPOSALS, ROI_ALIGN = "EdgedetNMS", "EdgedetProposals", "EdgedetRoiAlign"
 
@@ -178,6 +180,14 @@ def _replace(field: Any, items: Iterable[Any]) -> None:
     before = len(field)
     field.extend(items)
     del field[:before]
+
+
+def with_opset(model: ModelProto) -> ModelProto:
+    """Return a copy of our opset, or of its own if that is later."""
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    model = copy_model(model) if opset >= OPSET else version_converter.convert_version(model, OPSET)
+    model.ir_version = max(model.ir_version, IR_VERSION)
+    return model
 
 
 def with_spec(model: ModelProto, spec: ModelSpec) -> ModelProto:

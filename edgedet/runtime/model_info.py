@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edgedet.files import PathLike
+from edgedet.formats.foreign import is_foreign, stated_spec
 from edgedet.formats.model_file import model_kind, read_spec
 from edgedet.spec import DEFAULT_THRESHOLD
 
@@ -19,14 +20,22 @@ _GROUPS = {
 
 
 def describe_model(path: PathLike) -> dict[str, Any]:
-    """Return the file's name, kind, bytes and input size, and its spec's fields, as JSON data."""
-    spec = read_spec(path)
+    """Return the file's name, kind, bytes and input size, and its spec's fields, as JSON data.
+
+    Another tool's ONNX file is described from its metadata, and is not converted. What only its
+    graph tells, the rows and kind of its scores, is then left out.
+    """
+    foreign = is_foreign(path)
+    spec = stated_spec(Path(path)) if foreign else read_spec(path)
+    fields = json.loads(spec.to_json())
+    if foreign:
+        del fields["decode"]["rows"], fields["decode"]["scores"]
     return {
         "file": str(path),
         "kind": model_kind(path),
         "bytes": Path(path).stat().st_size,
         "size": list(spec.preprocess.size),
-        **json.loads(spec.to_json()),
+        **fields,
     }
 
 
@@ -43,7 +52,8 @@ def format_description(model: dict[str, Any]) -> str:
         size += ", trained at {}x{}".format(*model["trained_size"])
     threshold = f"{DEFAULT_THRESHOLD:g}, the default: the model carries none of its own"
     if model["best_threshold"] is not None:
-        threshold = f"{model['best_threshold']:g}, fitted in training"
+        why = "its maker's default" if model["origin"] else "fitted in training"
+        threshold = f"{model['best_threshold']:g}, {why}"
     tools = [f"{key} {value}" for key, value in model["built_with"].items() if key != "source"]
     nms = f"none is needed; the best boxes are chosen in mode {model['nms']}"
     if selection["use_nms"]:

@@ -17,8 +17,8 @@ def import_ultralytics():
     return ultralytics
 
 
-def export_yolo(name, path, images, size=(384, 640), *, boxes_per_image=60, **export_options):
-    """Write Ultralytics' export of a network such as "yolo11n", fitted so that it finds something.
+def fitted_yolo(name, images, size=(384, 640), *, boxes_per_image=60):
+    """Return Ultralytics' `YOLO` for a network such as "yolo11n", fitted to find something.
 
     A new network's signal dies out, and all its scores are near 0. So its norms take the images'
     statistics, and its class layers are scaled until about `boxes_per_image` anchors pass 0.25.
@@ -26,7 +26,6 @@ def export_yolo(name, path, images, size=(384, 640), *, boxes_per_image=60, **ex
     Args:
         images: (H, W, 3) uint8 BGR arrays.
         size: The input's (height, width).
-        export_options: For `YOLO.export`, such as `dynamic=True`, `nms=True` or `opset=12`.
     """
     ultralytics = import_ultralytics()
     import torch
@@ -61,9 +60,18 @@ def export_yolo(name, path, images, size=(384, 640), *, boxes_per_image=60, **ex
             layer.weight *= scale
             layer.bias.copy_((layer.bias - mean) * scale - best.quantile(1 - share) - np.log(3))
     network.eval()
+    return yolo
 
+
+def export_yolo(name, path, images, size=(384, 640), *, boxes_per_image=60, **export_options):
+    """Write Ultralytics' own export of `fitted_yolo`.
+
+    Args:
+        export_options: For `YOLO.export`, such as `dynamic=True`, `nms=True` or `opset=12`.
+    """
+    yolo = fitted_yolo(name, images, size, boxes_per_image=boxes_per_image)
     with tempfile.TemporaryDirectory() as folder:
-        network.pt_path = str(Path(folder, f"{name}.pt"))  # The export is written next to it.
+        yolo.model.pt_path = str(Path(folder, f"{name}.pt"))  # The export is written next to it.
         options = {"simplify": False, **export_options}
         shutil.move(yolo.export(format="onnx", imgsz=list(size), device="cpu", **options), path)
     return Path(path)

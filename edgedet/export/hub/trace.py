@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from edgedet.errors import EdgedetError
-from edgedet.export.from_graph import IR_VERSION, OPSET
 from edgedet.export.hub.load import HubModel
 from edgedet.export.hub.preprocess import boxes_span_canvas, is_masked
 from edgedet.export.network import tracing
 from edgedet.formats.model_file import input_shapes, output_shapes
 from edgedet.graph.cures import cure
+from edgedet.graph.nodes import IR_VERSION, OPSET
 from edgedet.onnx_setup import load_onnxruntime
 from edgedet.spec import ModelSpec, Preprocess
 

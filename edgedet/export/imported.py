@@ -1,0 +1,94 @@
+"""Exports another tool's ONNX detector, in any precision and NMS mode, with no PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from edgedet import output_kinds
+from edgedet.convert import convert
+from edgedet.errors import EdgedetError
+from edgedet.export.check import find_real_images
+from edgedet.export.from_graph import ExportResult, check_request, export_graph
+from edgedet.files import PathLike, require_output
+from edgedet.formats.foreign import ImportOptions, preprocess_of, read_description, weight_files
+from edgedet.quantize.options import Int8Options
+from edgedet.spec import NmsMode, Precision, Size
+
+
+def export_imported(
+    model: PathLike,
+    output: PathLike,
+    described: ImportOptions | None = None,
+    *,
+    precision: Precision = "fp32",
+    size: Size | None = None,
+    frame_size: Size | PathLike | None = None,
+    force_size: bool = False,
+    batch: int | None = None,
+    nms: NmsMode = "runtime",
+    classes: Sequence[str] | None = None,
+    int8: Int8Options | None = None,
+    check_on: PathLike | None = None,
+) -> ExportResult:
+    """Write another tool's ONNX file in our form, once it agrees with the original.
+
+    Args:
+        described: What the file does not say of itself. The rest is as in `export_model`.
+    """
+    path, int8, described = Path(model), int8 or Int8Options(), described or ImportOptions()
+    inputs = [path, *weight_files(path), int8.calib, int8.table, check_on]
+    target = require_output(output, inputs, output_kinds.ONNX)
+    if target.suffix.lower() != ".onnx":
+        raise EdgedetError(f"An ONNX file exports only to ONNX. End {target} with .onnx.")
+    check_request(precision, 1 if batch is None else batch, nms, int8)
+    if size and frame_size:
+        raise EdgedetError("Give --size or --frame-size, not both.")
+    if frame_size:
+        size = _size_for_frames(path, frame_size, force_size)
+    real = find_real_images(check_on, int8.calib)
+    made = convert(path, described, size=size, batch=batch, classes=classes, real=real)
+    single = None
+    if precision == "int8" and made.spec.batch > 1:  # Calibration runs one image at a time.
+        single = convert(path, described, size=size, batch=1, classes=classes).graph
+    result = export_graph(
+        made.graph,
+        made.spec,
+        made.reference,
+        target,
+        precision=precision,
+        nms=nms,
+        int8=int8,
+        single_image_graph=single,
+    )
+    return replace(result, notes=made.notes + result.notes)
+
+
+def _size_for_frames(path: Path, frames: Size | PathLike, force: bool) -> Size:
+    """Return the least input that holds the frames with the long side of the file's own export."""
+    stated = read_description(path)
+    if not (stated.layout and stated.size):
+        raise EdgedetError(f"{path} does not say what size it was trained at. Give --size.")
+    if not preprocess_of(stated.layout, stated.size).keep_ratio:
+        return stated.size
+    if isinstance(frames, (tuple, list)):
+        height, width = frames
+        if min(frames) < 1:
+            raise EdgedetError(f"A frame cannot be {height}x{width} pixels.")
+        if height > width and not force:
+            raise EdgedetError(
+                f"Height comes first, so {height}x{width} is a portrait frame.\nFor a landscape "
+                f"camera, give --frame-size {width}x{height}. If it is portrait, add --force-size."
+            )
+    else:
+        from edgedet.media.sources import sample_frames  # Only here: it needs PyAV.
+
+        frame = next(iter(sample_frames(frames, 1)), None)
+        if frame is None:
+            raise EdgedetError("--frame-size found no frame to measure.")
+        height, width = frame.image.shape[:2]
+    ratio, stride = max(stated.size) / max(height, width), stated.stride
+    rows, columns = (math.ceil(max(round(side * ratio), 1) / stride) for side in (height, width))
+    return rows * stride, columns * stride
