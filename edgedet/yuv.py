@@ -38,13 +38,15 @@ class YuvImage:
         planes: Y as (H, W) uint8, and U and V as (H / 2, W / 2). In NV12 those two interleave.
         matrix: FFmpeg's tag for the colour matrix, such as `BT709`.
         full_range: Whether luma runs from 0 to 255, and not from 16 to 235.
+        is_copy: Whether `copy` made it, so that no decoder shares its frame.
         shape, dtype: Those of the BGR image.
     """
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, frame: av.VideoFrame) -> None:
+    def __init__(self, frame: av.VideoFrame, *, is_copy: bool = False) -> None:
         self.frame = frame
+        self.is_copy = is_copy
         self.shape = (frame.height, frame.width, 3)
         self.matrix = int(frame.colorspace)
         self.full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
@@ -64,7 +66,7 @@ class YuvImage:
         frame = self._blank(self.shape[0], "yuv420p")
         for target, plane in zip(_planes(frame), self.planes, strict=True):
             target[:] = plane
-        return YuvImage(frame)
+        return YuvImage(frame, is_copy=True)
 
     def to_bgr(self) -> np.ndarray:
         """Return a new (H, W, 3) uint8 BGR array."""

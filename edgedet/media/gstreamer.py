@@ -28,6 +28,7 @@ from urllib.parse import quote, unquote
 import av
 import numpy as np
 
+from edgedet import yuv
 from edgedet.errors import EdgedetError
 from edgedet.media.addresses import redact, scrub
 from edgedet.media.decoding import true_width
@@ -40,7 +41,28 @@ STOP_LIMIT_S = 5
 _HEADER = struct.Struct(">4xHIQQ36x")  # Payload type and length, timestamp and duration in ns.
 _BUFFER, _CAPS = 1, 2
 _NO_TIME = 2**64 - 1
-_FROM_NVMM = "nvvidconv ! video/x-raw,format=BGRx"  # Converts in hardware, into CPU memory.
+_FROM_NVMM = "nvvidconv ! video/x-raw,format=NV12"  # Copies in hardware, into CPU memory.
+# What may come down the pipe. YUV passes as it is, at sizes where GStreamer pads no plane's rows.
+_PIPE_CAPS = (
+    "video/x-raw,format=BGRx;video/x-raw,format={NV12,I420},width=[8,32768,8],height=[2,32768,2]"
+)
+_YUV_FORMATS = {"NV12": "nv12", "I420": "yuv420p"}
+# By GstVideoColorMatrix's numbers, and by the names of whole colorimetries.
+_MATRICES = {
+    "2": yuv.FCC,
+    "3": yuv.BT709,
+    "4": yuv.BT601,
+    "5": yuv.SMPTE240M,
+    "6": yuv.BT2020,
+    "bt601": yuv.BT601,
+    "bt709": yuv.BT709,
+    "smpte240m": yuv.SMPTE240M,
+    "bt2020": yuv.BT2020,
+    "bt2020-10": yuv.BT2020,
+    "bt2100-pq": yuv.BT2020,
+    "bt2100-hlg": yuv.BT2020,
+}
+_MAX_SD_HEIGHT = 576  # With no matrix stated, GStreamer takes BT.601 up to here, then BT.709.
 _INSTALL = "sudo apt install gstreamer1.0-tools gstreamer1.0-plugins-{base,good,bad}"
 
 
@@ -111,7 +133,7 @@ def read_pipeline(pipeline: str) -> Generator[Picture, None, None]:
         with open(writer, "wb"):
             with suppress(AttributeError, OSError):  # Fewer wake-ups a frame, on Linux.
                 fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 1 << 20)
-            sink = f"! videoconvert ! video/x-raw,format=BGRx ! gdppay ! fdsink fd={writer}"
+            sink = f"! videoconvert ! {_PIPE_CAPS} ! gdppay ! fdsink fd={writer}"
             process = subprocess.Popen(
                 ["gst-launch-1.0", "--quiet", "--no-fault", *words, *sink.split(), "sync=false"],
                 stdin=subprocess.DEVNULL,
@@ -165,6 +187,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 def _pictures(pipe: int) -> Generator[Picture, None, None]:
     height = width = shown_width = 0
+    layout = colorimetry = ""
     while (header := _read(pipe, _HEADER.size)) is not None:
         kind, length, time, duration = _HEADER.unpack(header.data)
         if (payload := _read(pipe, length)) is None:
@@ -175,9 +198,18 @@ def _pictures(pipe: int) -> Generator[Picture, None, None]:
             check_size(height, width, "The pipeline's frame")
             aspect = re.search(rb"pixel-aspect-ratio=\(fraction\)(\d+/\d+)", payload.tobytes())
             shown_width = true_width(width, height, Fraction(aspect[1].decode() if aspect else 1))
+            texts = dict(re.findall(rb'([\w-]+)=\(string\)"?([\w:-]+)', payload.tobytes()))
+            layout, colorimetry = (
+                texts.get(key, b"").decode() for key in (b"format", b"colorimetry")
+            )
         elif kind == _BUFFER:
-            pixels = payload[: height * width * 4].reshape(height, width, 4)
-            decoded = av.VideoFrame.from_numpy_buffer(pixels, format="bgra")
+            if layout in _YUV_FORMATS:
+                pixels = payload[: height * width * 3 // 2].reshape(-1, width)
+                decoded = av.VideoFrame.from_numpy_buffer(pixels, format=_YUV_FORMATS[layout])
+                decoded.colorspace, decoded.color_range = _colors(colorimetry, height)
+            else:
+                pixels = payload[: height * width * 4].reshape(height, width, 4)
+                decoded = av.VideoFrame.from_numpy_buffer(pixels, format="bgra")
             yield Picture(
                 time=None if time == _NO_TIME else time / 1e9,
                 duration=1 / DEFAULT_FPS if duration in (0, _NO_TIME) else duration / 1e9,
@@ -186,6 +218,13 @@ def _pictures(pipe: int) -> Generator[Picture, None, None]:
                 render=partial(_to_bgr, decoded, shown_width),
                 decoded=decoded,
             )
+
+
+def _colors(colorimetry: str, height: int) -> tuple[int, int]:
+    """Return FFmpeg's matrix and range for a name, or for "range:matrix:transfer:primaries"."""
+    levels, matrix = colorimetry.split(":")[:2] if ":" in colorimetry else ("", colorimetry)
+    default = yuv.BT709 if height > _MAX_SD_HEIGHT else yuv.BT601
+    return _MATRICES.get(matrix, default), yuv.FULL_RANGE if levels == "1" else yuv.LIMITED_RANGE
 
 
 def _read(pipe: int, length: int) -> np.ndarray | None:
@@ -204,5 +243,6 @@ def _read(pipe: int, length: int) -> np.ndarray | None:
 
 
 def _to_bgr(frame: av.VideoFrame, width: int) -> np.ndarray:
-    """From BGRx to BGR. FFmpeg does it several times as fast as NumPy."""
+    if width == frame.width and (planes := yuv.YuvImage.of(frame)):
+        return planes.to_bgr()
     return np.ascontiguousarray(frame.to_ndarray(width=width, format="bgr24"))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from edgedet.errors import EdgedetError
@@ -17,6 +17,7 @@ from edgedet.files import PathLike
 from edgedet.media.frames import DEFAULT_FPS
 from edgedet.media.recording import Recording
 from edgedet.output_kinds import LIVE_VIDEO_TAG, Kind, mark_text
+from edgedet.yuv import BT601, FULL_RANGE, LIMITED_RANGE, Pixels, YuvImage, as_bgr
 
 FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".ts": "mpegts"}
 MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
@@ -24,7 +25,9 @@ MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
 _TICKS = 120_000  # A second. 23.976, 25, 29.97, 50, 59.94 and 60 frames a second are all exact.
 _MAX_GAP_S = 3600  # MP4 holds a frame's duration in 32 bits.
 _MAX_STATED_FPS = 1000  # In the header only. Each frame keeps its own time.
-_SMPTE170M = 6  # FFmpeg's tag for the BT.601 matrix, which readers that ignore tags also assume.
+# The fastest preset, with its two cheapest omissions put back: the filter that hides block edges,
+# and CABAC, which saves a fifth of the bytes. The next preset takes twice as long.
+_X264 = {"preset": "ultrafast", "crf": "23", "x264-params": "deblock=0,0:cabac=1"}
 _XMP = (
     '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description '
     'rdf:about="" xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmp:CreatorTool="{}"/></rdf:RDF>'
@@ -32,7 +35,7 @@ _XMP = (
 
 
 class VideoWriter:
-    """Encodes BGR images. The video has the first one's size, with odd sides padded by a pixel.
+    """Encodes images. The video has the first one's size, with odd sides padded by a pixel.
 
         with VideoWriter("clip.mp4", fps=30) as video:
             video.write(image)
@@ -69,8 +72,8 @@ class VideoWriter:
         self._origin = self._next = 0.0
         self._last_tick = -1
 
-    def write(self, image: np.ndarray, time: float | None = None, duration: float = 0.0) -> None:
-        """Add an (H, W, 3) uint8 BGR image to the video.
+    def write(self, image: Pixels, time: float | None = None, duration: float = 0.0) -> None:
+        """Add an (H, W, 3) uint8 BGR image to the video, or a `YuvImage`, which is faster.
 
         Args:
             time: When it is shown, in seconds on any clock. By default, right after the last one.
@@ -78,7 +81,7 @@ class VideoWriter:
         """
         if self._file.closed:
             raise EdgedetError(f"The video {self._file.name} is closed. Open a new one.")
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        if image.dtype != np.uint8 or image.shape[2:] != (3,) or 0 in image.shape:
             raise EdgedetError(f"A frame must be (H, W, 3) uint8, not {image.shape} {image.dtype}.")
         time = self._next if time is None else time
         duration = duration or self._interval
@@ -90,14 +93,7 @@ class VideoWriter:
         self._last_tick = max(round((time - self._origin) * _TICKS), self._last_tick + 1)
         self._durations[self._last_tick] = max(round(duration * _TICKS), 1)
 
-        fitted = _fit(image, self._stream.height, self._stream.width)
-        frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(fitted), format="bgr24")
-        frame = self._reformatter.reformat(
-            frame,
-            format="yuv420p",
-            dst_colorspace=Colorspace.ITU601,
-            dst_color_range=ColorRange.MPEG,
-        )
+        frame = self._as_frame(image, self._stream)
         frame.pts, frame.time_base = self._last_tick, Fraction(1, _TICKS)
         self._encode(self._stream, frame)
 
@@ -128,7 +124,20 @@ class VideoWriter:
         else:
             self.abandon()
 
-    def _start(self, image: np.ndarray, duration: float) -> av.VideoStream:
+    def _as_frame(self, image: Pixels, stream: av.VideoStream) -> av.VideoFrame:
+        """Return the image in the stream's size and colours, as a frame that is ours to stamp."""
+        size = (stream.height, stream.width)
+        if isinstance(image, YuvImage) and (image.shape[:2], _colors(image)) == (
+            size,
+            self._colors,
+        ):
+            return (image if image.is_copy else image.copy()).frame
+        fitted = np.ascontiguousarray(_fit(as_bgr(image), *size))
+        frame = av.VideoFrame.from_numpy_buffer(fitted, format="bgr24")
+        frame.colorspace, color_range = self._colors  # The result takes the matrix from here.
+        return self._reformatter.reformat(frame, format="yuv420p", dst_color_range=color_range)
+
+    def _start(self, image: Pixels, duration: float) -> av.VideoStream:
         endless = self._live or self._file.direct
         options = {"flush_packets": "1"}
         if self._format == "matroska":
@@ -144,15 +153,15 @@ class VideoWriter:
         fps = min(max(1 / duration, 1), _MAX_STATED_FPS)
         rate = Fraction(fps).limit_denominator(1001)  # As in NTSC's 30000/1001.
         # With no B-frames, frames are stored in the order shown, and few wait in the encoder.
-        settings = {"preset": "superfast", "crf": "22", "bf": "0", "g": str(round(2 * rate))}
+        settings = {**_X264, "bf": "0", "g": str(round(2 * rate))}
         stream = self._container.add_stream("libx264", rate, options=settings)
         shrink = min(MAX_SIDE / max(image.shape[:2]), 1)
         height, width = (max(int(side * shrink), 1) for side in image.shape[:2])
         stream.height, stream.width = height + height % 2, width + width % 2  # YUV 4:2:0 needs it.
         stream.pix_fmt = "yuv420p"
         stream.time_base = stream.codec_context.time_base = Fraction(1, _TICKS)
-        stream.codec_context.colorspace = _SMPTE170M
-        stream.codec_context.color_range = ColorRange.MPEG
+        self._colors = _colors(image)
+        stream.codec_context.colorspace, stream.codec_context.color_range = self._colors
         stream.codec_context.thread_type = "SLICE" if self._live else "FRAME"
         return stream
 
@@ -211,6 +220,13 @@ class _Outlet:
         if self.failure:
             raise self.failure
         self._file.overwrite(self._changes)
+
+
+def _colors(image: Pixels) -> tuple[int, int]:
+    """Return the matrix and range to encode it in. Readers that ignore tags assume BT.601."""
+    if isinstance(image, YuvImage):
+        return image.matrix, FULL_RANGE if image.full_range else LIMITED_RANGE
+    return BT601, LIMITED_RANGE
 
 
 def _maker_tag(container: str | None, text: str) -> dict[str, str]:

@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from edgedet.files import atomic_write
 from edgedet.media.draw import draw_detections
 from edgedet.media.images import write_image
@@ -18,13 +16,14 @@ from edgedet.media.writer import FORMATS, VideoWriter
 from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO
 from edgedet.pipeline.background import BackgroundJobs
 from edgedet.pipeline.protocols import FrameResult, Sink
+from edgedet.yuv import Pixels, as_bgr
 
 log = logging.getLogger(__name__)
 
 
-def draw_result(result: FrameResult) -> np.ndarray:
-    """Return a copy of the frame's BGR image with its detections on it."""
-    return draw_detections(result.frame.image, result.detections)
+def draw_result(result: FrameResult) -> Pixels:
+    """Return a copy of the frame's pixels with its detections on it."""
+    return draw_detections(result.frame.pixels, result.detections)
 
 
 class AnnotatedSink(Sink):
@@ -35,7 +34,7 @@ class AnnotatedSink(Sink):
     Args:
         targets: The file for each source, by the source's name.
         inputs: The sources, which say whether they are images or live.
-        draw: Makes the (H, W, 3) uint8 BGR picture to save. It runs on other threads, behind the
+        draw: Makes the picture to save, as a `Canvas` does. It runs on other threads, behind the
             stages, so it must take all that it shows from the result.
     """
 
@@ -44,7 +43,7 @@ class AnnotatedSink(Sink):
         targets: dict[str, Path],
         inputs: Sequence[Input],
         *,
-        draw: Callable[[FrameResult], np.ndarray] = draw_result,
+        draw: Callable[[FrameResult], Pixels] = draw_result,
     ) -> None:
         self._draw = draw
         self._targets = targets
@@ -86,7 +85,7 @@ class AnnotatedSink(Sink):
 
     def _save(self, target: Path, result: FrameResult) -> None:
         with atomic_write(target, ANNOTATED_IMAGE, earlier=self._earlier) as temporary:
-            write_image(temporary, self._draw(result))
+            write_image(temporary, as_bgr(self._draw(result)))
 
     def _encode(self, target: Path, result: FrameResult) -> None:
         frame = result.frame
