@@ -19,6 +19,7 @@ from edgedet.openvino_setup import load_openvino
 from edgedet.spec import ModelSpec, Preprocess
 
 _CACHE = "openvino"
+_CACHE_FORMAT = 2  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -35,7 +36,7 @@ def _core() -> Any:
 
 def takes_bytes(preprocess: Preprocess) -> bool:
     """Whether resized images are whole numbers, so that the network can normalise them itself."""
-    return preprocess.resample == "opencv"
+    return preprocess.resample != "torch"
 
 
 def compile_file(
@@ -63,6 +64,7 @@ def compile_file(
         spec.preprocess,
         spec.decode if uses_plugins(spec) else None,  # Our NMS node takes the caller's threshold.
         settings,
+        _CACHE_FORMAT,
         __version__,
         load_openvino().__version__,
         core.get_property("CPU", "FULL_DEVICE_NAME"),
@@ -110,9 +112,12 @@ def _read(content: bytes, spec: ModelSpec) -> Any:
 
         from edgedet.graph.half import to_float32
         from edgedet.graph.nodes import lower
+        from edgedet.graph.openvino_int8 import for_openvino
 
         graph = onnx.load_from_string(content)
-        if spec.precision != "fp32":
+        if spec.precision == "int8":
+            graph = for_openvino(graph)
+        elif spec.precision == "fp16":
             graph = to_float32(graph)
         if uses_plugins(spec):
             graph = lower(graph, spec)

@@ -128,9 +128,9 @@ def test_stages_change_during_a_run(detector):
     assert [entry for entry in diary.entries if "saw" in entry] == ["saw 2", "saw 5", "saw 3"]
 
 
-def test_frames_are_converted_once_and_ahead_of_the_detector(detector, conversions):
+def test_detection_converts_no_whole_frame(detector, conversions):
     run(write_clip("a.mp4", scenes(3)), Detect(detector))
-    assert conversions == ["edgedet-files"] * 3
+    assert conversions == []
 
 
 def test_no_frame_is_converted_unless_a_part_asks(detector, conversions):

@@ -39,11 +39,22 @@ class Bench:
     Args:
         backend: "plan", "torchscript" or "onnx".
         scale: Shrinks the models' inputs, for a trial run.
+        yolo, video: For the rows against Ultralytics, in place of seeded weights and a made clip.
     """
 
     def __init__(
-        self, folder: Path, *, device: str, backend: str, threads: int, rounds: int, scale: float
+        self,
+        folder: Path,
+        *,
+        device: str,
+        backend: str,
+        threads: int,
+        rounds: int,
+        scale: float,
+        yolo: Path | None = None,
+        video: Path | None = None,
     ) -> None:
+        self.yolo, self.video = yolo, video
         self.folder = folder / f"{device}-{scale:g}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.device, self.backend, self.on_gpu = torch.device(device), backend, device == "cuda"
@@ -131,5 +142,6 @@ class Bench:
             build_plan(exported, plan, nms="runtime" if bare else None)
         return plan
 
-    def open(self, file: Path) -> Detector:
-        return Detector(file, device="cuda" if self.on_gpu else "cpu", threads=self.threads)
+    def open(self, file: Path, onnx_backend: str = "onnxruntime") -> Detector:
+        device = "cuda" if self.on_gpu else "cpu"
+        return Detector(file, device=device, threads=self.threads, backend=onnx_backend)

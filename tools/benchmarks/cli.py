@@ -13,7 +13,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import command_rows, pipeline_rows, stage_rows, tracking_rows, training_rows
+from benchmarks import (
+    command_rows,
+    pipeline_rows,
+    stage_rows,
+    tracking_rows,
+    training_rows,
+    ultralytics_rows,
+)
 from benchmarks.bench import Bench
 from benchmarks.measure import Row
 from edgedet import __version__, output_kinds
@@ -27,6 +34,8 @@ CPU, GPU = "cpu", "cuda"
 # Name -> the devices on which it runs by default, and its function.
 GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "start-up": ((CPU,), command_rows.start_up),
+    "ultralytics": ((CPU, GPU), ultralytics_rows.against_ultralytics),
+    "nano-int8": ((CPU,), pipeline_rows.small_int8),
     "bare-onnx": ((CPU,), pipeline_rows.against_bare_onnx),
     "int8": ((CPU,), pipeline_rows.int8_against_torchvision),
     **{
@@ -46,7 +55,7 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "tracking": ((CPU,), tracking_rows.tracking),
     "training": ((CPU, GPU), training_rows.training_step),
 }
-_CPU_ONLY = {"bare-onnx", "int8"}
+_CPU_ONLY = {"bare-onnx", "int8", "nano-int8"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             threads=args.threads,
             rounds=args.rounds,
             scale=args.scale,
+            yolo=args.yolo,
+            video=args.video,
         )
         for group in args.groups:
             _, measure = GROUPS[group]
@@ -103,6 +114,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="turns that each side takes (default 5)")
     add("--scale", type=float, default=1.0, help="shrink the models' inputs, for a trial run")
     add("--work-dir", type=Path, help="keep the models here, and use those that are here")
+    add("--yolo", type=Path, metavar="PT", help="Ultralytics' weights, in place of seeded ones")
+    add("--video", type=Path, help="the video for the ultralytics group (default: a made one)")
     add("--json", metavar="FILE", help="also write the rows here")
     args = parser.parse_intermixed_args(argv)
     on_gpu = args.device == GPU

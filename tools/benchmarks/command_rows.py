@@ -16,6 +16,7 @@ from edgedet.files import atomic_write
 
 _FIRST_RESULT = "import sys, cv2, edgedet; edgedet.Detector(sys.argv[1])(cv2.imread(sys.argv[2]))"
 _VIDEO_FRAMES = 300
+_BT601 = 6  # FFmpeg's number for the matrix with which it encodes BGR.
 
 
 def start_up(bench: Bench) -> Iterator[Row]:
@@ -44,8 +45,8 @@ def video(bench: Bench, name: str) -> Iterator[Row]:
 
     from edgedet.media.infer import infer
 
-    count = max(round(_VIDEO_FRAMES * bench.scale), 10)
-    file, lines = _clip(bench, count), bench.folder / "video.jsonl"
+    count = _frame_count(bench)
+    file, lines = clip(bench), bench.folder / "video.jsonl"
 
     def decode(_: object) -> None:
         with av.open(str(file)) as container:
@@ -71,18 +72,23 @@ def video(bench: Bench, name: str) -> Iterator[Row]:
     )
 
 
-def _clip(bench: Bench, count: int) -> Path:
-    """A camera that pans over the first frame, at about 8 Mbit/s."""
+def _frame_count(bench: Bench) -> int:
+    return max(round(_VIDEO_FRAMES * bench.scale), 10)
+
+
+def clip(bench: Bench) -> Path:
+    """Return a 1080p H.264 video, at about 6 Mbit/s, of a camera that pans over the first frame."""
     import av
 
-    file = bench.folder / "clip.mp4"
+    file = bench.folder / "clip-6mbit.mp4"
     if file.exists():
         return file
     scene: np.ndarray = cv2.blur(bench.frames[0], (3, 3))
     with atomic_write(file) as temporary, av.open(str(temporary), "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        (stream.height, stream.width), stream.bit_rate = FRAME_SIZE, 8_000_000
-        for index in range(count):
+        (stream.height, stream.width), stream.bit_rate = FRAME_SIZE, 6_000_000
+        stream.codec_context.colorspace = _BT601  # Said outright, so every decoder reads it alike.
+        for index in range(_frame_count(bench)):
             frame = av.VideoFrame.from_ndarray(np.roll(scene, 3 * index, 1), format="bgr24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

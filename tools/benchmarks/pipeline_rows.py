@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 import torch
 
 from benchmarks.bench import FRAME_SIZE, TORCHVISION, Bench
@@ -18,7 +19,9 @@ from benchmarks.peers import (
     torchvision_pipeline,
 )
 from edgedet.export.network import tracing
+from edgedet.graph.half import to_float32
 from edgedet.models.checkpoint import load_model
+from edgedet.openvino_setup import load_openvino
 from edgedet.runtime.letterbox import letterbox
 
 
@@ -86,6 +89,40 @@ def against_bare_onnx(bench: Bench) -> Iterator[Row]:
             peer_ms=peer_ms,
             target=(">=", 1 / 1.05),
             **compared([(expected, ours(bench.frames[0]))], ours, "fp32"),
+        )
+
+
+def small_int8(bench: Bench) -> Iterator[Row]:
+    """retinanet-nano in INT8, against itself in FP32 and against OpenVINO's bare network."""
+    files = [bench.export("nano", "onnx", precision) for precision in ("int8", "fp32")]
+    for library, target in (("onnxruntime", 1.0), ("openvino", 1.8)):
+        with bench.open(files[0], library) as int8, bench.open(files[1], library) as fp32:
+            ours_ms, peer_ms = bench.time(int8, fp32)
+            yield Row(
+                name=f"nano: frame to boxes, INT8 / FP32, {int8.backend.name}",
+                ours_ms=ours_ms,
+                peer_ms=peer_ms,
+                target=(">=", target),
+                **agreement(int8, fp32, bench.frames, "int8"),
+            )
+
+    core = load_openvino().Core()
+    graph = core.read_model(to_float32(onnx.load(files[0])).SerializeToString())
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": bench.threads}
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    with bench.open(files[0], "openvino") as ours:
+        preprocess = ours.spec.preprocess
+        letterbox(bench.frames[0], preprocess, request.get_tensor("images").data[0])
+        ours_ms, peer_ms = bench.time(ours, lambda _: request.infer(share_outputs=True))
+        outputs = [torch.from_numpy(output) for output in request.infer().to_tuple()]
+        decode = StockPipeline(ours.spec, lambda _: outputs, bench.device).decode
+        expected = decode(outputs, preprocess.geometry(*FRAME_SIZE))
+        yield Row(
+            name="nano INT8: frame to boxes / OpenVINO's bare network",
+            ours_ms=ours_ms,
+            peer_ms=peer_ms,
+            target=(">=", 1 / 1.25),
+            **compared([(expected, ours(bench.frames[0]))], ours, "int8"),
         )
 
 

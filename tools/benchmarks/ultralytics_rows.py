@@ -1,0 +1,199 @@
+"""Whole runs over a video, against Ultralytics with the same YOLO26n."""
+
+from __future__ import annotations
+
+import json
+import runpy
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import video_run
+from benchmarks.bench import Bench
+from benchmarks.command_rows import clip
+from benchmarks.measure import Row, in_turn
+from benchmarks.video_run import SCORE_THR, YOLO_SIZE, Contestant
+from edgedet import Detections, build_plan, export_model
+from edgedet.formats.model_file import read_spec
+from edgedet.media.sources import sample_frames
+from edgedet.runtime.parity.check import compare_detections
+from edgedet.spec import Precision
+
+_SEEDED_YOLO = Path(__file__).parents[2] / "tests" / "support" / "yolo.py"
+_BOXES_PER_IMAGE = 15  # Of seeded weights: as in a street scene.
+
+
+class Contest:
+    """The video, each side's files and the running contestants. Files are made once."""
+
+    def __init__(self, bench: Bench, stack: ExitStack) -> None:
+        self._bench, self._stack = bench, stack
+        self._seeded = runpy.run_path(str(_SEEDED_YOLO))
+        self._yolo = self._seeded["import_ultralytics"]().YOLO  # Offline, also in the children.
+        self._processes: dict[Contestant, subprocess.Popen[str]] = {}
+        self.video = bench.video or clip(bench)
+        self.folder = bench.folder / (bench.yolo.stem if bench.yolo else "seeded-yolo26n")
+        self.folder.mkdir(exist_ok=True)
+
+    @cached_property
+    def weights(self) -> Path:
+        """Ultralytics' checkpoint, in our folder, since it writes its exports beside it."""
+        file = self.folder / "yolo.pt"
+        if self._bench.yolo:
+            file.write_bytes(self._bench.yolo.read_bytes())
+        elif not file.exists():
+            images = [frame.image for frame in sample_frames(self.video, 4)]
+            fit = self._seeded["fitted_yolo"]
+            fit("yolo26n", images, YOLO_SIZE, boxes_per_image=_BOXES_PER_IMAGE).save(file)
+        return file
+
+    def their_file(self, kind: str, name: str, **options: Any) -> Path:
+        """Return Ultralytics' own export of that format, which it calls `name`."""
+        if not (self.folder / name).exists():
+            sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+            self._yolo(self.weights).export(format=kind, imgsz=list(YOLO_SIZE), **options)
+        return self.folder / name
+
+    def our_file(self, precision: Precision) -> Path:
+        """Return our export of their ONNX file. INT8 is calibrated on the video."""
+        file = self.folder / f"ours-{precision}.onnx"
+        if not file.exists():
+            options: dict[str, Any] = {}
+            if precision == "int8":
+                options = {"calib": self.video, "table": self.folder / "table.json"}
+                if not self._bench.yolo:  # Seeded weights have no accuracy to protect.
+                    options |= {"max_drop": 100, "calib_images": 16}
+            export_model(self.their_file("onnx", "yolo.onnx"), file, precision=precision, **options)
+        return file
+
+    def enter(self, tool: Any, model: Path, **options: Any) -> Contestant:
+        return Contestant(
+            tool=tool,
+            model=str(model),
+            video=str(self.video),
+            folder=str(self.folder),
+            on_gpu=self._bench.on_gpu,
+            **options,
+        )
+
+    def row(
+        self,
+        name: str,
+        ours: Contestant,
+        peer: Contestant,
+        *,
+        target: float,
+        reference: Contestant | None = None,
+    ) -> Row:
+        """Time both in turn, each loaded and warm. Our boxes must be those of `reference`.
+
+        That is the peer itself, unless it rounds more than we do.
+        """
+        runs = [lambda _, one=one: self._ask(one, "run") for one in (ours, peer)]
+        ours_ms, peer_ms = in_turn(runs, [None], self._bench.rounds, turn_s=0)
+        found = self._ask(ours, "boxes")
+        if reference is not None and reference not in self._processes:
+            self._ask(reference, "run")
+        expected = self._ask(reference or peer, "boxes")
+        return Row(
+            name=f"YOLO26n, a frame of video: {name}",
+            ours_ms=ours_ms / len(found),
+            peer_ms=peer_ms / len(expected),
+            target=(">=", target),
+            **compare_runs(expected, found, Path(ours.model)),
+        )
+
+    def _ask(self, contestant: Contestant, request: str) -> Any:
+        if contestant not in self._processes:
+            command = [sys.executable, video_run.__file__, json.dumps(asdict(contestant))]
+            self._processes[contestant] = self._stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            )
+        process = self._processes[contestant]
+        assert process.stdin and process.stdout
+        print(request, file=process.stdin, flush=True)
+        if not (answer := process.stdout.readline()):
+            raise RuntimeError(f"{contestant.tool} failed on {contestant.model}")
+        return json.loads(answer)
+
+
+def compare_runs(expected: Sequence[Any], found: Sequence[Any], model: Path) -> dict[str, Any]:
+    """Return `Row.checked` or `Row.problem` for each frame's rows of box, score and label.
+
+    Each side converts and resizes the decoder's frames in its own way, so FP16's limits apply to
+    FP32 too.
+    """
+    if len(expected) != len(found):
+        return {"problem": f"{len(found)} frames against the peer's {len(expected)}"}
+    spec = read_spec(model)
+    precision: Precision = "int8" if spec.precision == "int8" else "fp16"
+    selection = replace(spec.decode.selection, score_thr=SCORE_THR)
+
+    def detections(rows: Sequence[Any]) -> Detections:
+        table = np.array(rows, np.float32).reshape(-1, 6)
+        return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int), spec.classes)
+
+    problems = [
+        compare_detections(
+            detections(theirs), detections(ours), precision=precision, selection=selection
+        )
+        for theirs, ours in zip(expected, found, strict=True)
+    ]
+    if faults := [problem for problem in problems if problem]:
+        return {"problem": f"{len(faults)} of {len(found)} frames, first: {faults[0]}"}
+    if boxes := sum(map(len, found)):
+        return {"checked": f"{boxes} boxes agree"}
+    return {"problem": "there were no boxes to compare"}
+
+
+def against_ultralytics(bench: Bench) -> Iterator[Row]:
+    with ExitStack() as stack:
+        contest = Contest(bench, stack)
+        yield from _gpu_rows(contest) if bench.on_gpu else _cpu_rows(contest)
+
+
+def _cpu_rows(contest: Contest) -> Iterator[Row]:
+    their_onnx = contest.enter("ultralytics", contest.their_file("onnx", "yolo.onnx"))
+    fp32 = contest.enter("edgedet", contest.our_file("fp32"), backend="onnxruntime")
+    yield contest.row("plain install, FP32 / ONNX Runtime", fp32, their_onnx, target=1.3)
+
+    int8 = contest.enter("edgedet", contest.our_file("int8"), backend="openvino")
+    yield contest.row("OpenVINO, INT8 / ONNX Runtime", int8, their_onnx, target=3)
+
+    # Its default is BF16 where the CPU has that, so its FP32 boxes stay the reference.
+    theirs = contest.enter("ultralytics", contest.their_file("openvino", "yolo_openvino_model"))
+    yield contest.row("OpenVINO, INT8 / OpenVINO", int8, theirs, target=1.6, reference=their_onnx)
+    yield contest.row(
+        "the same, saving an annotated video",
+        replace(int8, annotate=True),
+        replace(theirs, annotate=True),
+        target=2,
+        reference=their_onnx,
+    )
+
+
+def _gpu_rows(contest: Contest) -> Iterator[Row]:
+    """All in FP16. An imported model has no TorchScript form, so our plan meets both paths."""
+    plan = contest.folder / "ours-fp16.plan"
+    if not plan.exists():
+        build_plan(contest.our_file("fp16"), plan)
+    ours = contest.enter("edgedet", plan)
+    eager = contest.enter("ultralytics", contest.weights)
+    yield contest.row("a plan / PyTorch", ours, eager, target=2)
+
+    file = contest.their_file("engine", "yolo.engine", device=0, quantize=16)
+    engine = contest.enter("ultralytics", file)
+    yield contest.row("a plan / TensorRT", ours, engine, target=2)
+    yield contest.row(
+        "the same, saving an annotated video",
+        replace(ours, annotate=True),
+        replace(engine, annotate=True),
+        target=2,
+    )
