@@ -28,6 +28,7 @@ from edgedet.resolve import resolve_model
 from edgedet.runtime.backend import Backend
 from edgedet.runtime.overlap import Lanes, Overlap
 from edgedet.spec import ModelSpec
+from edgedet.yuv import YuvImage
 
 if TYPE_CHECKING:
     from edgedet.media.inputs import Sources
@@ -153,15 +154,16 @@ class Detector:
             source: A video, image, folder, camera or stream, or a list of them. Give the result
                 of `open_source` to read its counts and problems; it is then yours to close.
         """
+        from edgedet.media.frames import make_pixels
         from edgedet.media.sources import Source, open_source  # PyAV takes long to import.
 
         with nullcontext(source) if isinstance(source, Source) else open_source(source) as opened:
-            batches = opened.batches(self.spec.batch)
+            batches = opened.batches(self.spec.batch, prepare=make_pixels)
             if only_files(opened):
                 yield from _overlapped(batches, self.overlap())
                 return
             for frames in batches:
-                yield from zip(frames, self.batch([frame.image for frame in frames]), strict=True)
+                yield from zip(frames, self.batch([frame.pixels for frame in frames]), strict=True)
 
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
         """Return a (height, width, 3) uint8 array to fill, which a GPU reads with no extra copy."""
@@ -216,7 +218,7 @@ def _overlapped(
         if frames is None:
             break
         waiting.extend(frames)
-        for found in overlap.submit([frame.image for frame in frames]):
+        for found in overlap.submit([frame.pixels for frame in frames]):
             yield waiting.popleft(), found
     yield from ((waiting.popleft(), found) for found in overlap.drain())
 
@@ -350,6 +352,8 @@ def _as_array(image: Any, on_gpu: bool) -> Any:
     """Return `image` as an (H, W, 3) uint8 array that the back end can read."""
     if isinstance(image, (str, os.PathLike)):
         return _read_still(os.fspath(image))
+    if isinstance(image, YuvImage):
+        return image
     if isinstance(image, np.ndarray):
         shape, dtype = image.shape, image.dtype
     elif (interface := getattr(image, "__cuda_array_interface__", None)) is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from edgedet.detections import Detections
 from edgedet.detector import Detector
-from edgedet.media.frames import Frame, make_image
+from edgedet.media.frames import Frame, make_pixels
 from edgedet.pipeline.protocols import DetectionStage, FrameResult, Stage
 
 
@@ -28,10 +28,10 @@ class Detect(DetectionStage):
         return self._detector.spec.batch
 
     def prepare(self, frame: Frame) -> None:
-        make_image(frame)
+        make_pixels(frame)
 
     def submit(self, frames: Sequence[Frame]) -> list[Detections]:
-        images = [frame.image for frame in frames]
+        images = [frame.pixels for frame in frames]
         return self._overlap.submit(images) if self._overlap else self._detector.batch(images)
 
     def drain(self) -> list[Detections]:

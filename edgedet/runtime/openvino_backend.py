@@ -14,9 +14,9 @@ from edgedet.errors import EdgedetError
 from edgedet.formats.model_file import output_shapes
 from edgedet.onnx_setup import default_threads
 from edgedet.openvino_setup import load_openvino
-from edgedet.resize import resize
 from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
+from edgedet.runtime.letterbox import resized_bgr
 from edgedet.runtime.openvino_compile import compile_file, int8_saturates, takes_bytes
 from edgedet.spec import ModelSpec
 
@@ -73,7 +73,7 @@ class OpenVinoBackend(CpuBackend):
         preprocess = self.spec.preprocess
         for slot, image in enumerate(images):
             size = image.shape[:2]
-            resized = resize(image, *preprocess.resized(*size), True)
+            resized = resized_bgr(image, preprocess)
             top, left = preprocess.offset(*size)
             area = np.s_[top : top + resized.shape[0], left : left + resized.shape[1]]
             self._images[slot][area] = resized
