@@ -11,7 +11,8 @@ from edgedet.output_kinds import COCO_RESULTS, METRICS, PLOT, Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a checkpoint, plan, ONNX file or TorchScript file", "MODEL")
+    text = "a checkpoint, plan, ONNX file or TorchScript file, or a name from `edgedet models`"
+    add_model(parser, text, "MODEL")
     add = parser.add_argument
     add(
         "--data",

@@ -191,7 +191,7 @@ def _transfer(url: str, partial: _Partial) -> None:
 
 
 class _NoDowngrade(HTTPRedirectHandler):
-    def redirect_request(  # type: ignore[override]
+    def redirect_request(
         self, request: Request, response: Any, code: int, reason: str, headers: Any, url: str
     ) -> Request | None:
         if urlsplit(url).scheme not in ("https", request.type):
