@@ -19,7 +19,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgedet.graph.edit import GraphEditor, attributes
 from edgedet.graph.half import to_float32
-from edgedet.graph.patterns import selected_inputs
+from edgedet.graph.patterns import selected_inputs, silu_of
 from edgedet.graph.writer import GraphWriter
 from edgedet.onnx_setup import load_onnxruntime
 
@@ -68,6 +68,7 @@ class _IntegerConverter:
         self._index = self._op.index
         # The output of a Q -> the uint8 tensor that takes its place.
         self._unsigned: dict[str, tuple[str, _Encoding]] = {}
+        self._products: set[str] = set()  # The results of the SiLUs after matrix products.
         # An output of a Concat or the like -> the same, where it could be made from bytes.
         self._picked: dict[str, tuple[str, _Encoding]] = {}
 
@@ -79,6 +80,8 @@ class _IntegerConverter:
                 self._dequantise(node)
             elif layer := self._as_integer_layer(node):
                 self._write_layer(layer)
+            elif self._is_gain_on_product(node):
+                self._write_gain(node)
             else:
                 self._op.keep(node)  # It is dropped later if all its readers take bytes.
                 self._pick_bytes(node)
@@ -111,12 +114,49 @@ class _IntegerConverter:
         if not found or len(found) < len(sources):
             return
         encoding = found[0][1]
-        if all(other == encoding for _, other in found):
-            inputs = [tensor for tensor, _ in found] + node.input[len(found) :]
+        if any(other != encoding for _, other in found):
+            return
+        inputs = [tensor for tensor, _ in found] + node.input[len(found) :]
+        if (cells := self._cells_repeated(node)) is not None:
+            outputs = [self._repeat_pixels(inputs[0], cells)]
+        else:
             names = [""] * len(node.output)
             outputs = self._op.several(node.op_type, names, *inputs, **attributes(node))
-            for name, output in zip(node.output, outputs, strict=True):
-                self._picked[name] = output, encoding
+        for name, output in zip(node.output, outputs, strict=True):
+            self._picked[name] = output, encoding
+
+    def _cells_repeated(self, node: NodeProto) -> np.ndarray | None:
+        """If a node only doubles an image, return (H, W): the pixel that each output copies."""
+        settings = attributes(node)
+        rule = settings.get("coordinate_transformation_mode"), settings.get("nearest_mode")
+        before, after = self._shape(node.input[0]), self._shape(node.output[0])
+        if rule != (b"asymmetric", b"floor") or len(before) != 4:
+            return None
+        batch, channels, height, width = before
+        if after != [batch, channels, 2 * height, 2 * width]:
+            return None
+        pixels = np.arange(height * width, dtype=np.int32).reshape(height, width)
+        return pixels.repeat(2, axis=0).repeat(2, axis=1)
+
+    def _repeat_pixels(self, tensor: str, cells: np.ndarray) -> str:
+        """With the channels last, Resize copies byte by byte, and Gather pixel by pixel."""
+        op = self._op
+        last = op("Transpose", tensor, perm=_TO_CHANNELS_LAST)
+        pixels = op("Reshape", last, [0, int(cells.max()) + 1, -1])
+        repeated = op("Gather", pixels, op.constant(cells), axis=1)
+        return op("Transpose", repeated, perm=_TO_CHANNELS_FIRST)
+
+    def _is_gain_on_product(self, node: NodeProto) -> bool:
+        if node.op_type != "Mul" or node.input[0] not in self._products:
+            return False
+        factors = node.input[1]
+        return factors in self._index.constants and self._index.shape(factors)[2:] == [1, 1]
+
+    def _write_gain(self, node: NodeProto) -> None:
+        """With the channels last, a Mul is far quicker over whole rows than pixel by pixel."""
+        width = self._index.shape(node.input[0])[3]
+        row = np.tile(self._index.array(node.input[1]), width)
+        self._op("Mul", node.input[0], row, name=node.output[0], label=node.name)
 
     def _bytes_of(self, tensor: str) -> tuple[str, _Encoding] | None:
         dequantise = self._index.made_by(tensor, "DequantizeLinear")
@@ -197,7 +237,7 @@ class _IntegerConverter:
         tensor, values = layer.input, layer.weight
         missing = -values.shape[1] % _CHANNEL_STEP
         if missing and attributes(layer.node).get("group", 1) == 1:  # As an image's 3 channels.
-            batch, _, height, width = self._shape_of_input(layer)
+            batch, _, height, width = self._shape(layer.node.input[0])
             filler = op.constant(np.zeros((batch, missing, height, width), np.uint8))
             tensor = op("Concat", tensor, filler, axis=1)
             values = np.pad(values, [(0, 0), (0, missing), (0, 0), (0, 0)])
@@ -241,12 +281,14 @@ class _IntegerConverter:
         )
         if is_conv:
             op("Transpose", result, name=node.output[0], perm=_TO_CHANNELS_FIRST)
+            if activated := silu_of(self._index, node.output[0]):
+                self._products.add(activated)
 
     def _patches(self, conv: _IntegerLayer) -> str:
         """Return (B, H, W, kernel rows * columns * C): what a convolution reads for each output."""
         op, settings = self._op, attributes(conv.node)
         tensor = op("Transpose", conv.input, perm=_TO_CHANNELS_LAST)
-        batch, channels, height, width = self._shape_of_input(conv)
+        batch, channels, height, width = self._shape(conv.node.input[0])
         cells = _cells_read(height, width, conv.weight.shape[2:], settings)
         if cells.shape == (height, width, 1, 1) and not any(settings.get("pads", [])):
             return tensor
@@ -255,9 +297,8 @@ class _IntegerConverter:
         patches = op("Gather", pixels, op.constant(cells), axis=1)
         return op("Reshape", patches, [0, 0, 0, -1])
 
-    def _shape_of_input(self, layer: _IntegerLayer) -> list[int]:
+    def _shape(self, tensor: str) -> list[int]:
         """A Q/DQ pair's own tensors have no declared shape."""
-        tensor = layer.node.input[0]
         while node := self._index.made_by(tensor, "DequantizeLinear", "QuantizeLinear"):
             tensor = node.input[0]
         return self._index.shape(tensor)

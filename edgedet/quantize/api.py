@@ -16,7 +16,7 @@ from edgedet.graph.half import to_half
 from edgedet.graph.nodes import with_spec
 from edgedet.quantize.accuracy import Accuracy, AccuracyMeter
 from edgedet.quantize.calibrate import calibrate
-from edgedet.quantize.equalise import equalise
+from edgedet.quantize.equalise import equalise, useful_gains
 from edgedet.quantize.guard import meet_budget
 from edgedet.quantize.options import Int8Options, ModelOrigin
 from edgedet.quantize.placement import (
@@ -38,7 +38,7 @@ _MOST_NAMED = 12  # Of the layers in FP16, in the report.
 
 def to_int8(graph: ModelProto, spec: ModelSpec, recipe: Recipe) -> ModelProto:
     """Return an FP32 graph of any batch size in INT8, with FP16 for the rest."""
-    quantized = insert_qdq(equalise(graph, recipe.gains), recipe)
+    quantized = insert_qdq(equalise(graph, useful_gains(graph, recipe)), recipe)
     typed = to_half(quantized, finished_boxes=spec.decode.boxes == "finished")
     return with_spec(typed, replace(spec, precision="int8"))
 

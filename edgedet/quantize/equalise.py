@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex
 from edgedet.graph.patterns import silu_of
-from edgedet.quantize.placement import find_layers, grouped_weight
+from edgedet.quantize.placement import Recipe, find_layers, grouped_weight
 
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.
 
@@ -86,6 +86,15 @@ def _range_used(magnitudes: np.ndarray) -> np.ndarray:
     """Return the most of any output's INT8 range that each input channel's weights fill."""
     shares = magnitudes / (magnitudes.max(axis=(2, 3), keepdims=True) + _TINY)
     return shares.max(axis=(1, 3)).ravel()
+
+
+def useful_gains(model: ModelProto, recipe: Recipe) -> Gains:
+    """Return a recipe's gains, without those that would add a node for no INT8 layer's sake."""
+    rounded = {layer.node.input[0] for layer in find_layers(model) if recipe.covers(layer)}
+    idle = {
+        name for name, link in find_links(model) if link.has_silu and link.tensor not in rounded
+    }
+    return {name: gains for name, gains in recipe.gains.items() if name not in idle}
 
 
 def equalised_weights(model: ModelProto, gains: Gains) -> dict[str, np.ndarray]:

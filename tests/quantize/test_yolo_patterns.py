@@ -1,0 +1,175 @@
+"""INT8 through SiLU, Concat, Split and the like, with attention and box decoding left in float."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper
+from support.yolo_like import IN_FLOAT, SPEC, yolo_like_graph
+
+from edgedet.cli.main import main
+from edgedet.graph import openvino_int8
+from edgedet.graph.cpu_int8 import for_cpu
+from edgedet.graph.edit import GraphEditor, GraphIndex
+from edgedet.graph.half import to_float32
+from edgedet.graph.patterns import selected_inputs, silu_of
+from edgedet.graph.writer import GraphWriter
+from edgedet.media.images import write_image
+from edgedet.quantize import placement
+from edgedet.quantize.api import Quantizer, to_int8
+from edgedet.quantize.calibrate import calibrate
+from edgedet.quantize.equalise import equalise
+from edgedet.quantize.options import Int8Options, ModelOrigin
+from edgedet.quantize.placement import find_layers, layers_to_quantize, total_macs
+from edgedet.quantize.probe import network_input
+from edgedet.quantize.sensitivity import measure_sensitivity
+from edgedet.runtime.parity.check import probe_image
+
+GRAPH = yolo_like_graph()
+LAYERS = layers_to_quantize(GRAPH)
+FEED = network_input(probe_image(32, 48, 1), SPEC)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    for seed in range(8):
+        write_image(folder / f"{seed}.png", probe_image(32, 48, seed))
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def recipe(files):
+    return calibrate(GRAPH, SPEC, files, "max", through_silu=True)
+
+
+def run(model, feed=FEED, optimise=False):
+    options = onnxruntime.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)[0]
+
+
+def error(model, expected, **options):
+    return np.abs(run(model, **options) - expected).mean() / expected.std()
+
+
+def kinds(model):
+    return [node.op_type for node in model.graph.node]
+
+
+def test_every_layer_can_give_integers(recipe):
+    model = to_int8(GRAPH, SPEC, recipe)
+    onnx.checker.check_model(model, full_check=True)
+    index = GraphIndex(model)
+    for name in ("stem", "expand", "depthwise", "to_split", "residual", "joined", "down", "neck"):
+        result = silu_of(index, name)  # None, if anything stood between the layer and its SiLU.
+        if step := index.only_reader(result, "Mul", "Add"):
+            result = step.output[0]
+        assert index.only_reader(result, "QuantizeLinear"), name
+    add = index.only_reader(silu_of(index, "residual"), "Add")
+    assert index.made_by(add.input[0], "DequantizeLinear")
+    picks = [node for node in model.graph.node if selected_inputs(node)]
+    assert {node.op_type for node in picks} == {"Concat", "Split", "Slice", "MaxPool", "Resize"}
+    for node in picks:
+        pairs = [index.made_by(name, "DequantizeLinear") for name in selected_inputs(node)]
+        pairs += [index.only_reader(name, "QuantizeLinear") for name in node.output]
+        assert len({float(index.array(pair.input[1])) for pair in pairs}) == 1
+
+
+def test_attention_and_box_decoding_stay_in_float(recipe):
+    assert {layer.name for layer in find_layers(GRAPH)} - recipe.ranges.keys() == IN_FLOAT
+    model = to_int8(GRAPH, SPEC, recipe)
+    index = GraphIndex(model)
+    for node in model.graph.node:
+        if node.op_type in ("MatMul", "Softmax") or node.name in IN_FLOAT:
+            assert not any(index.made_by(name, "DequantizeLinear") for name in node.input)
+    assert total_macs(GRAPH) == sum(layer.macs for layer in find_layers(GRAPH)) + 2 * 24 * 24 * 16
+
+
+@pytest.mark.parametrize("kept", [(), ("joined",), ("down", "depthwise")])
+def test_rounding_early_changes_no_value(recipe, monkeypatch, kept):
+    recipe = replace(recipe, fp16_layers=kept)
+    early = to_float32(to_int8(GRAPH, SPEC, recipe))
+    monkeypatch.setattr(placement, "selected_inputs", lambda node: [])
+    late = to_float32(to_int8(GRAPH, SPEC, recipe))
+    assert kinds(early).count("QuantizeLinear") > kinds(late).count("QuantizeLinear")
+    np.testing.assert_array_equal(run(early), run(late))
+
+
+def test_gains_after_a_silu_save_the_small_channels(recipe, files):
+    expected = run(GRAPH)
+    assert max(recipe.gains["expand"]) > 5
+    assert error(equalise(GRAPH, recipe.gains), expected) < 1e-5
+    without = calibrate(GRAPH, SPEC, files, "max")
+    assert "expand" not in without.gains
+    errors = [error(to_float32(to_int8(GRAPH, SPEC, r)), expected) for r in (recipe, without)]
+    assert errors[0] < errors[1] / 3
+    in_fp16 = to_int8(GRAPH, SPEC, replace(recipe, fp16_layers=("depthwise",)))
+    assert kinds(in_fp16).count("Mul") == kinds(to_int8(GRAPH, SPEC, recipe)).count("Mul") - 1
+
+
+def test_the_cpu_form_equals_the_qdq_graph_and_moves_bytes(recipe):
+    model = to_int8(GRAPH, SPEC, recipe)
+    integer = for_cpu(model)
+    assert error(integer, run(to_float32(model)), optimise=True) < 2e-3
+    assert kinds(integer).count("DequantizeLinear") == 3  # The stem, the depthwise, the skip.
+
+
+def test_the_openvino_form_stays_within_the_rounding(recipe):
+    model = to_int8(GRAPH, SPEC, recipe)
+    fast, plain = openvino_int8.for_openvino(model), to_float32(model)
+    assert kinds(fast).count("QuantizeLinear") == kinds(plain).count("QuantizeLinear") - 8
+    assert 0 < kinds(fast).count("Sigmoid") < kinds(plain).count("Sigmoid") / 2
+    assert GraphIndex(fast).readers["expand"][0].op_type == "Sigmoid"  # Its gains magnify errors.
+    assert error(fast, run(GRAPH)) < 1.2 * error(plain, run(GRAPH))
+
+
+def graph_of(op, shape):
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in "xy"]
+    graph = helper.make_graph(op.nodes, "test", *ends, op.constants)
+    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+
+
+def test_the_polynomial_silu_keeps_its_stated_error():
+    x = np.r_[np.linspace(-30, 30, 60_001), -6e4, 1e3].astype(np.float32)
+    op = GraphEditor(graph_of(GraphWriter(""), x.shape))
+    openvino_int8._write_silu(op, "x", "y")
+    exact = x * (0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2))
+    assert np.abs(run(op.finish(), {"x": x}) - exact).max() <= openvino_int8.SILU_ERROR
+
+
+@pytest.mark.parametrize("attention", [False, True])
+def test_a_transformers_linear_layers_stay_in_float(attention):
+    op = GraphWriter("")
+    x = op("MatMul", op("Softmax", "x"), "x") if attention else "x"
+    op("Gemm", x, np.eye(4), name="y", transB=1)
+    assert len(layers_to_quantize(graph_of(op, [4, 4]))) == (0 if attention else 1)
+
+
+def test_rows_that_change_places_are_no_harm(recipe, files):
+    plain, with_top_k = (
+        measure_sensitivity(equalise(graph, recipe.gains), SPEC, LAYERS, recipe, files[:2])
+        for graph in (GRAPH, yolo_like_graph(top_k=True))
+    )
+    assert with_top_k == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize("use_nms", [True, False])
+def test_the_guard_finds_a_spoilt_layer(recipe, files, monkeypatch, use_nms):
+    spoilt = replace(recipe, ranges=recipe.ranges | {"project": 6e4})
+    monkeypatch.setattr("edgedet.quantize.api.calibrate", lambda *arguments, **options: spoilt)
+    selection = replace(SPEC.decode.selection, use_nms=use_nms)
+    spec = replace(SPEC, decode=replace(SPEC.decode, selection=selection))
+    options, origin = Int8Options(calib=files[0].parent), ModelOrigin(label="m", digest="0")
+    found, notes = Quantizer(GRAPH, spec, origin, options).find_recipe()
+    assert found.fp16_layers == ("project",) and "Agreement with FP32" in notes[1]
+
+
+@pytest.mark.builder
+def test_the_graph_builds_into_a_plan(recipe):
+    onnx.save(to_int8(GRAPH, SPEC, recipe), "m.onnx")
+    assert main(["build", "m.onnx"]) == 0 and Path("engines/m.plan").stat().st_size
