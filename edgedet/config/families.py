@@ -8,7 +8,14 @@ from edgedet.config.settings import Settings, lookup, typed
 from edgedet.errors import EdgedetError
 
 Family = Literal[
-    "RetinaNet", "ATSS", "YOLOF", "SingleStageDetector", "RPN", "FasterRCNN", "CascadeRCNN"
+    "RetinaNet",
+    "ATSS",
+    "YOLOF",
+    "RTMDet",
+    "SingleStageDetector",
+    "RPN",
+    "FasterRCNN",
+    "CascadeRCNN",
 ]
 
 

@@ -32,6 +32,12 @@ class Norm:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Activation:
+    type: Literal["SiLU", "Swish", "ReLU"] = "SiLU"  # Swish is another name for SiLU.
+    inplace: object = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pretrained:
     type: Literal["Pretrained"] = "Pretrained"
     checkpoint: str

@@ -140,6 +140,68 @@ class ScaleCrop:
         require(min(self.size) >= 32, "size must be 32 or more")
 
 
+@dataclass(frozen=True, kw_only=True)
+class HsvShift:
+    """Each channel is shifted in half of the images. Hue is in OpenCV's units of 2 degrees."""
+
+    type: Literal["YOLOXHSVRandomAug"]
+    hue_delta: float = 5.0
+    saturation_delta: float = 30.0
+    value_delta: float = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MixingStep:
+    """Joins other images to this one, each made by the steps before.
+
+    They are drawn from the whole dataset, not from a cache of recent ones, which would make a
+    step's data depend on the steps before it.
+    """
+
+    img_scale: WidthHeight = (640, 640)
+    pad_val: tuple[float, float, float] | float = 114.0
+    prob: float = 1.0
+    bbox_clip_border: Literal[True] = True
+    max_cached_images: object = None
+    random_pop: object = None
+
+    def __post_init__(self) -> None:
+        require(min(self.img_scale) >= 1, "img_scale must be above 0")
+
+    @property
+    def color(self) -> tuple[float, float, float]:
+        value = self.pad_val
+        return value if isinstance(value, tuple) else (value, value, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mosaic(_MixingStep):
+    """Four images, each fitted into `img_scale`, meet at a point on a canvas of twice that size."""
+
+    type: Literal["CachedMosaic"]
+    center_ratio_range: tuple[float, float] = (0.5, 1.5)  # The point, in units of `img_scale`.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low, high = self.center_ratio_range
+        require(0 <= low <= high <= 2, "center_ratio_range must rise within 0 to 2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(_MixingStep):
+    """The mean of this image and another, which is fitted into `img_scale` and then zoomed."""
+
+    type: Literal["CachedMixUp"]
+    ratio_range: tuple[float, float] = (0.5, 1.5)
+    flip_ratio: float = 0.5  # As in MMDetection, the chance that the other is not flipped.
+    max_iters: int = 15  # The images to try, for one with boxes.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        low, high = self.ratio_range
+        require(0 < low <= high, "ratio_range must rise from above 0")
+
+
 Transform = (
     Resize
     | RandomResize
@@ -152,4 +214,7 @@ Transform = (
     | ColorJitter
     | PhotoMetricDistortion
     | ScaleCrop
+    | HsvShift
+    | Mosaic
+    | MixUp
 )

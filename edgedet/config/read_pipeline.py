@@ -9,6 +9,7 @@ from edgedet.config import pipeline
 from edgedet.config.model import InputRules
 from edgedet.config.settings import Settings, innermost_dataset, lookup, typed
 from edgedet.errors import EdgedetError
+from edgedet.spec import Triple
 
 # Steps of a pipeline that only move data about.
 PLUMBING = {"LoadImageFromFile", "LoadImageFromNDArray", "LoadAnnotations", "PackDetInputs"}
@@ -31,7 +32,9 @@ def read_input(settings: Settings) -> InputRules:
     """Return what testing does to an image: a preset's `input_size`, or a config's pipeline."""
     if "input_size" in settings:
         return InputRules(
-            size=typed(tuple[int, int], settings["input_size"], "input_size"), fixed=True
+            size=typed(tuple[int, int], settings["input_size"], "input_size"),
+            fixed=True,
+            pad_color=typed(Triple | None, settings.get("pad_color"), "pad_color"),
         )
     loader = (
         "test_dataloader"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -115,11 +116,22 @@ class Loop:
     max_iters: int | None = None
     val_interval: int = 1  # In the unit of the run's length.
     val_begin: int = 1
+    dynamic_intervals: tuple[tuple[int, int], ...] | None = None  # From when, and which interval.
     early_stopping: EarlyStopping | None = None  # MMDetection has it among the custom_hooks.
 
     def __post_init__(self) -> None:
         require((self.length or 0) >= 1, "max_epochs or max_iters must be 1 or more")
         require(self.val_interval >= 1, "val_interval must be 1 or more")
+        later = [interval for _, interval in self.dynamic_intervals or ()]
+        require(min(later, default=1) >= 1, "dynamic_intervals must be 1 or more")
+
+    def validates_after(self, done: int) -> bool:
+        """Whether a validation follows this many epochs, or iterations in such a loop."""
+        interval = self.val_interval
+        for start, later in sorted(self.dynamic_intervals or ()):
+            if done >= start:
+                interval = later
+        return done >= self.val_begin and done % interval == 0
 
     @property
     def by_epoch(self) -> bool:
@@ -135,9 +147,38 @@ class Ema:
     """Weight averaging: each step moves the average by at least `momentum` towards the weights."""
 
     type: Literal["EMAHook"]
+    ema_type: Literal["ExponentialMovingAverage", "ExpMomentumEMA"] = "ExponentialMovingAverage"
     momentum: float = 0.0002
+    gamma: float = 2000.0  # In steps: how slowly ExpMomentumEMA's momentum falls from 1.
     update_buffers: object = None
+    strict_load: object = None
     priority: object = None
+
+    def __post_init__(self) -> None:
+        require(self.gamma > 0, "gamma must be above 0")
+
+    def momentum_at(self, step: int) -> float:
+        """Return the share of the way that the average moves after `step`, counted from 0."""
+        if self.ema_type == "ExpMomentumEMA" and step > 0:
+            return self.momentum + (1 - self.momentum) * math.exp(-(step + 1) / self.gamma)
+        # Early on, the average covers only the last tenth of the steps so far.
+        return max(self.momentum, 10 / (step + 10))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineSwitch:
+    """Once `switch_epoch` epochs are done, another pipeline takes the dataset's place."""
+
+    type: Literal["PipelineSwitchHook"]
+    switch_epoch: int
+    switch_pipeline: tuple[object, ...]  # As the config has it. `Loading` holds it as read.
+    priority: object = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterPipeline:
+    first_epoch: int  # Counted from 0.
+    steps: tuple[Transform, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,9 +197,15 @@ class Loading:
     balance: float = 0.0  # Draw an image by its rarest class's frequency to the power -balance.
     filter_cfg: ImageFilter = ImageFilter()
     pipeline: tuple[Transform, ...]
+    later_pipelines: tuple[LaterPipeline, ...] = ()  # The earliest first.
 
     def __post_init__(self) -> None:
         require(self.batch_size >= 1 and self.repeat >= 1, "batch_size and times must be 1 or more")
+
+    def pipeline_in(self, epoch: int) -> tuple[Transform, ...]:
+        """Return the pipeline of an epoch, counted from 0."""
+        begun = [later.steps for later in self.later_pipelines if later.first_epoch <= epoch]
+        return begun[-1] if begun else self.pipeline
 
 
 @dataclass(frozen=True, kw_only=True)

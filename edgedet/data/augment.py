@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise, product
 
 import cv2
 import numpy as np
@@ -20,6 +20,8 @@ _LEAST_ZOOM = 0.3  # The share of the range of scales that never fades.
 _MOSAIC_CUT = (0.3, 0.7)  # Where a mosaic's tiles meet, as shares of its sides.
 _STRETCH = 0.08  # The most by which each axis's zoom varies by itself, as a natural logarithm.
 _AIMED_SHARE = 0.5  # Of windows, those put on an object. Or most on a sparse image would be empty.
+_MOSAIC_DRAWS = 100  # The images to try for a mosaic's three others, as steps may reject some.
+_HUE_TURN = 180  # In OpenCV's 8-bit HSV.
 _BGR_TO_GREY = (0.114, 0.587, 0.299)  # ITU-R BT.601.
 
 
@@ -68,12 +70,23 @@ class Augmenter:
 
         `remaining` is the share of the run that is still to come.
         """
-        for step in self.pipeline:
+        for index, step in enumerate(self.pipeline):
             if isinstance(step, steps.ScaleCrop):
                 strength = min(remaining / step.fade, 1) if step.fade > 0 else 1
                 example = self._scale_crop(step, example, strength, rng)
+            elif isinstance(step, steps.Mosaic):
+                if rng.random() < step.prob:
+                    others = self._others(index, _MOSAIC_DRAWS, rng, remaining)
+                    example = _mosaic(step, chain([example], others), rng)
+            elif isinstance(step, steps.MixUp):
+                if rng.random() < step.prob:
+                    others = self._others(index, step.max_iters, rng, remaining)
+                    if other := next((one for one in others if len(one.boxes)), None):
+                        example = _mix_up(step, example, other, rng)
+            elif isinstance(step, steps.HsvShift):
+                example = replace(example, image=_shift_hsv(step, example.image, rng))
             elif isinstance(step, steps.RandomFlip):
-                example = _flip(step, example) if rng.random() < step.prob else example
+                example = _flip(step.direction, example) if rng.random() < step.prob else example
             elif isinstance(step, steps.RandomShift):
                 example = _shift(step, example, rng) if rng.random() < step.prob else example
             elif isinstance(step, steps.ColorJitter):
@@ -94,6 +107,15 @@ class Augmenter:
             else:
                 example = _resize(example, _pick_scale(step, rng), step.keep_ratio)
         return example
+
+    def _others(
+        self, stop: int, draws: int, rng: np.random.Generator, remaining: float
+    ) -> Iterator[Example]:
+        """Yield up to `draws` other examples, as the pipeline's first `stop` steps leave them."""
+        earlier = replace(self, pipeline=self.pipeline[:stop])
+        for _ in range(draws):
+            if other := earlier(self.draw(rng), rng, remaining):
+                yield other
 
     def _scale_crop(
         self, step: steps.ScaleCrop, first: Example, strength: float, rng: np.random.Generator
@@ -118,12 +140,63 @@ class Augmenter:
                 parts.append(
                     replace(part, boxes=part.boxes + np.array([left, top] * 2, np.float32))
                 )
-        return Example(
-            image=canvas,
-            boxes=np.concatenate([part.boxes for part in parts]),
-            labels=np.concatenate([part.labels for part in parts]),
-            ignore=np.concatenate([part.ignore for part in parts]),
-        )
+        return _joined(canvas, parts)
+
+
+def _joined(image: np.ndarray, parts: Sequence[Example]) -> Example:
+    """Return an example of `image` with the boxes of all the parts."""
+    return Example(
+        image=image,
+        boxes=np.concatenate([part.boxes for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        ignore=np.concatenate([part.ignore for part in parts]),
+    )
+
+
+def _filled(size: Sequence[int], color: Sequence[float]) -> np.ndarray:
+    """Return an image of one colour. `size` is width, height."""
+    return np.tile(np.array(color, np.uint8), (size[0], 1))[None].repeat(size[1], 0)
+
+
+def _pasted(example: Example, canvas: np.ndarray, left: int, top: int) -> Example:
+    """Draw the example onto `canvas`, over whose edges it may reach, and move its boxes there."""
+    x, y = max(left, 0), max(top, 0)
+    shown = example.image[y - top : canvas.shape[0] - top, x - left : canvas.shape[1] - left]
+    canvas[y : y + shown.shape[0], x : x + shown.shape[1]] = shown
+    return example.moved(canvas, example.boxes + (left, top, left, top))
+
+
+def _fitted(example: Example, room: np.ndarray) -> Example:
+    """Resize the example, in proportion, to fit a width and a height."""
+    size = example.corner[:2].astype(float)
+    # The margin keeps the side that sets the ratio from rounding down by a pixel.
+    return _resize(example, size * (room / size).min() + 1e-6, keep_ratio=False)
+
+
+def _mosaic(step: steps.Mosaic, examples: Iterator[Example], rng: np.random.Generator) -> Example:
+    """Lay the first four examples around a point, in reading order."""
+    room = np.array(step.img_scale)
+    canvas = _filled(2 * room, step.color)
+    x, y = (rng.uniform(*step.center_ratio_range, 2) * room).astype(int)
+    parts = []
+    for (above, before), example in zip(product((1, 0), (1, 0)), examples, strict=False):
+        tile = _fitted(example, room)
+        height, width = tile.image.shape[:2]
+        parts.append(_pasted(tile, canvas, x - before * width, y - above * height))
+    return _joined(canvas, parts)
+
+
+def _mix_up(
+    step: steps.MixUp, example: Example, other: Example, rng: np.random.Generator
+) -> Example:
+    room = np.maximum(np.array(step.img_scale) * rng.uniform(*step.ratio_range), 1).astype(int)
+    other = _pasted(_fitted(other, room), _filled(room, step.color), 0, 0)
+    if rng.random() > step.flip_ratio:
+        other = _flip("horizontal", other)
+    size = example.corner[:2].astype(int)
+    left, top = rng.integers(np.maximum(room - size, 0) + 1)
+    other = _pasted(other, _filled(size, step.color), -left, -top)
+    return _joined(cv2.addWeighted(example.image, 0.5, other.image, 0.5, 0), [example, other])
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:
@@ -177,8 +250,8 @@ def _resize(example: Example, scale: np.ndarray, keep_ratio: bool) -> Example:
     return example.moved(image, example.boxes * np.tile((width, height) / size, 2))
 
 
-def _flip(step: steps.RandomFlip, example: Example) -> Example:
-    axis = 0 if step.direction == "horizontal" else 1
+def _flip(direction: str, example: Example) -> Example:
+    axis = 0 if direction == "horizontal" else 1
     boxes = example.boxes.copy()
     boxes[:, [axis, axis + 2]] = example.corner[axis] - example.boxes[:, [axis + 2, axis]]
     return replace(example, image=cv2.flip(example.image, 1 - axis), boxes=boxes)
@@ -225,6 +298,15 @@ def _jitter(step: steps.ColorJitter, image: np.ndarray, rng: np.random.Generator
     mix = contrast * (grey + saturation * (turn - grey))
     lift = np.full((3, 1), (1 - contrast) * image[::8, ::8].mean())
     return cv2.transform(image, brightness * np.hstack([mix, lift]))
+
+
+def _shift_hsv(step: steps.HsvShift, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    limits = np.array([step.hue_delta, step.saturation_delta, step.value_delta])
+    shifts = (rng.uniform(-1, 1, 3) * limits * rng.integers(2, size=3)).astype(int)
+    table = np.arange(256)[:, None] + shifts
+    table[:, 0] %= _HUE_TURN
+    hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
+    return cv2.cvtColor(cv2.LUT(hsv, table.clip(0, 255).astype(np.uint8)[None]), cv2.COLOR_HSV2BGR)
 
 
 def _distort(

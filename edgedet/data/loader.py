@@ -39,6 +39,7 @@ class Share:
 
     images: list[tuple[int, int]]  # Each one's index and seed.
     remaining: float  # The share of the run that is still to come.
+    epoch: int  # From 0.
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class DataOrder:
                 indices, seeds = self._epoch(epoch)
             row = step % self.steps_per_epoch
             images = list(zip(indices[row].tolist(), seeds[row].tolist(), strict=True))
-            yield Share(images[rank::processes], 1 - step / steps.stop)
+            yield Share(images[rank::processes], 1 - step / steps.stop, epoch)
 
     def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         rng, batches = np.random.default_rng([self._seed, epoch]), []
@@ -148,9 +149,11 @@ class BatchMaker(torch.utils.data.Dataset):
     ) -> None:
         self._split, self._order, self._config = split, order, config
         self._preprocess = config.preprocess()
-        self._augment = Augmenter(loading.pipeline, self._preprocess, self._draw)
+        self._loading = loading
         first = loading.pipeline[0] if loading.pipeline else None
-        self._largest_zoom = first.scale_range[1] if isinstance(first, ScaleCrop) else math.inf
+        self._largest_zoom = math.inf
+        if isinstance(first, ScaleCrop) and not loading.later_pipelines:
+            self._largest_zoom = first.scale_range[1]
         self._cache: dict[int, Example] = {}
         self._cached_bytes = 0
         self._files: list[str] = []
@@ -158,7 +161,7 @@ class BatchMaker(torch.utils.data.Dataset):
     def __getitem__(self, share: Share) -> Batch | EdgedetError:
         self._files = []
         try:
-            examples = [self._augmented(*image, share.remaining) for image in share.images]
+            examples = [self._augmented(*image, share) for image in share.images]
         except EdgedetError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
         pixels, targets = collate(examples, self._config, tuple(seed for _, seed in share.images))
@@ -176,11 +179,12 @@ class BatchMaker(torch.utils.data.Dataset):
         tested = len(share.images) * math.prod(self._preprocess.canvas) * 3
         return max(batch.pixels.nbytes, tested)
 
-    def _augmented(self, index: int, seed: int, remaining: float) -> Example:
+    def _augmented(self, index: int, seed: int, share: Share) -> Example:
+        augment = Augmenter(self._loading.pipeline_in(share.epoch), self._preprocess, self._draw)
         rng = np.random.default_rng(seed)
         for attempt in range(_REDRAWS):
             original = self._draw(rng) if attempt else self._read(index)
-            example = self._augment(original, rng, remaining)
+            example = augment(original, rng, share.remaining)
             if example is not None:
                 return example
         raise EdgedetError(

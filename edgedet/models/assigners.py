@@ -9,21 +9,25 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from edgedet.config.objective import MaxIouSettings
+from edgedet.config.objective import ClassLoss, MaxIouSettings
 from edgedet.config.parts import PartSettings
 from edgedet.models import boxes
 from edgedet.models.anchors import AnchorGrid
 from edgedet.models.batch import Targets
+from edgedet.models.losses import CLASS_LOSSES
+from edgedet.records import require
 from edgedet.spec import Coder
 
 BACKGROUND = -1
 IGNORED = -2
 INSIDE_MARGIN = 0.01  # Pixels by which ATSS wants an anchor's centre inside a box.
+_LEAST_IOU = 1e-7  # Keeps its logarithm finite.
+_LARGEST_EXPONENT = 38.0  # Of ten, in float32.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,11 +265,74 @@ class AlignedAssigner(Assigner):
         return Assignment(matched.masked_fill(crowded, IGNORED), quality=quality)
 
 
+@dataclass(frozen=True, kw_only=True)
+class IouCalculator:
+    type: Literal["BboxOverlaps2D"] = "BboxOverlaps2D"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftLabelSettings(PartSettings):
+    topk: int = 13
+    soft_center_radius: float = 3.0  # In strides.
+    iou_weight: float = 3.0
+    iou_calculator: IouCalculator = IouCalculator()
+    ignore_iof_thr: float = -1.0  # edgedet's own: in MMDetection, a crowd is background.
+
+    def __post_init__(self) -> None:
+        require(self.topk >= 1, "topk must be 1 or more")
+
+
+class SoftLabelAssigner(Assigner):
+    """RTMDet's matching: each box takes its cheapest points, which learn their IoU as a score.
+
+    It takes as many as its `topk` best IoUs sum to. Any point inside any box may be taken.
+    """
+
+    Settings = SoftLabelSettings
+
+    def __call__(self, candidates: AnchorCandidates, targets: Targets) -> Assignment:
+        rules, grid, usable = self.settings, candidates.grid, candidates.usable
+        truth, real = targets.boxes[:, :, None], targets.real[..., None]
+        inside = boxes.depth_inside(boxes.centres(grid.boxes), truth) > 0
+        allowed = real & ((inside & real).any(1) & usable)[:, None]  # (B, G, N)
+        overlaps = boxes.iou(truth, candidates.predicted[:, None]).masked_fill_(~allowed, 0)
+        cost = self._cost(candidates, targets, overlaps).masked_fill_(~allowed, torch.inf)
+
+        most = min(rules.topk, len(grid.boxes))
+        wanted = overlaps.topk(most, 2).values.sum(2, keepdim=True).floor().clamp(min=1)
+        price, shortlist = cost.topk(most, 2, largest=False)
+        chosen = (torch.arange(most, device=cost.device) < wanted) & price.isfinite()
+        taken = torch.zeros_like(allowed).scatter_(2, shortlist, chosen)
+        claims = taken.sum(1)
+        # A point that several boxes take goes to its cheapest box, even one that did not take it.
+        box = torch.where(claims > 1, cost.min(1).indices, taken.max(1).indices)
+        clear = _outside_crowds(grid.boxes[None], usable, targets, rules.ignore_iof_thr)
+        matched = torch.where(claims > 0, box, torch.where(clear, BACKGROUND, IGNORED))
+        return Assignment(matched, quality=overlaps.gather(1, box[:, None])[:, 0])
+
+    def _cost(self, candidates: AnchorCandidates, targets: Targets, overlaps: Tensor) -> Tensor:
+        """Return (B, G, N): the finite cost of each pair of a box and a point."""
+        rules, grid, logits = self.settings, candidates.grid, candidates.logits.float()
+        focal, focal_rules = CLASS_LOSSES["QualityFocalLoss"], ClassLoss(beta=2.0)
+        # The class loss that the point would have: that of background, but for the box's class.
+        background = focal.background(focal_rules, logits)
+        own, own_background = (
+            boxes.pick(x.transpose(1, 2), targets.labels) for x in (logits, background)
+        )
+        class_cost = background.sum(2)[:, None] - own_background
+        class_cost += focal.foreground(focal_rules, own, overlaps)
+        iou_cost = -(overlaps + _LEAST_IOU).log() * rules.iou_weight
+        offset = boxes.centres(targets.boxes[:, :, None]) - boxes.centres(grid.boxes)
+        beyond = torch.hypot(*offset.unbind(-1)) / grid.strides - rules.soft_center_radius
+        return class_cost + iou_cost + 10 ** beyond.clamp(max=_LARGEST_EXPONENT)
+
+
 # An assigner's `type` in a config -> its class.
 ASSIGNERS: dict[str, type[Assigner]] = {
     "MaxIoUAssigner": MaxIouAssigner,
     "ATSSAssigner": AtssAssigner,
     "UniformAssigner": UniformAssigner,
+    "DynamicSoftLabelAssigner": SoftLabelAssigner,
     "AlignedAssigner": AlignedAssigner,
 }
 

@@ -10,8 +10,9 @@ import timm
 from timm.models import resnet
 from torch import Tensor, nn
 
-from edgedet.config.parts import BackboneSettings, Norm
+from edgedet.config.parts import Activation, BackboneSettings, Norm
 from edgedet.errors import EdgedetError
+from edgedet.models.csp_blocks import DEFAULT_NORM, ConvStyle, CspLayer, PoolingPyramid
 from edgedet.records import require
 
 _DEPTHS = {
@@ -20,6 +21,12 @@ _DEPTHS = {
     50: (3, 4, 6, 3),
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
+}
+# Each CSPNeXt stage's channels and blocks, before the config's factors.
+_CSP_STEM = 64
+_CSP_STAGES = {
+    "P5": ((128, 3), (256, 6), (512, 6), (1024, 3)),
+    "P6": ((128, 3), (256, 6), (512, 6), (768, 3), (1024, 3)),
 }
 
 
@@ -179,10 +186,95 @@ class TimmBackbone(Backbone):
         return self.net(x)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CspNextSettings(BackboneSettings):
+    """In `out_indices` and `frozen_stages`, the stem is stage 0."""
+
+    arch: Literal["P5", "P6"] = "P5"
+    deepen_factor: float = 1.0
+    widen_factor: float = 1.0
+    out_indices: tuple[int, ...] = (2, 3, 4)
+    frozen_stages: int = -1
+    use_depthwise: bool = False
+    expand_ratio: float = 0.5
+    spp_kernel_sizes: tuple[int, ...] = (5, 9, 13)
+    channel_attention: bool = True
+    norm_cfg: Norm = DEFAULT_NORM
+    act_cfg: Activation = Activation()
+    norm_eval: bool = False
+    arch_ovewrite: None = None  # MMDetection's spelling.
+    conv_cfg: None = None
+
+    def __post_init__(self) -> None:
+        last = len(_CSP_STAGES[self.arch])
+        exist = all(0 <= index <= last for index in self.out_indices)
+        require(self.out_indices and exist, "out_indices must name stages that exist")
+        require(-1 <= self.frozen_stages <= last, f"frozen_stages must be -1 to {last}")
+        narrowest = _CSP_STEM * self.widen_factor * min(self.expand_ratio, 0.5)
+        positive = self.widen_factor > 0 and narrowest >= 1
+        require(positive, "widen_factor and expand_ratio must leave each layer a channel")
+        odd = all(size > 0 and size % 2 for size in self.spp_kernel_sizes)
+        require(odd, "spp_kernel_sizes must be odd")
+
+
+class CspNext(Backbone):
+    """RTMDet's backbone. Each stage halves the map, and the last also pools it."""
+
+    Settings = CspNextSettings
+
+    def __init__(self, settings: CspNextSettings) -> None:
+        super().__init__()
+        self.settings, stages = settings, _CSP_STAGES[settings.arch]
+        style = ConvStyle(
+            norm=settings.norm_cfg, activation=settings.act_cfg, depthwise=settings.use_depthwise
+        )
+        widths = [int(_CSP_STEM * settings.widen_factor)]
+        half = widths[0] // 2
+        self.stem = nn.Sequential(
+            style.plain(3, half, 3, stride=2),
+            style.plain(half, half, 3),
+            style.plain(half, widths[0], 3),
+        )
+        for number, (channels, blocks) in enumerate(stages, 1):
+            width, is_last = int(channels * settings.widen_factor), number == len(stages)
+            stage = nn.Sequential(style.spatial(widths[-1], width, stride=2))
+            if is_last:
+                stage.append(PoolingPyramid(width, settings.spp_kernel_sizes, style))
+            body = CspLayer(
+                width,
+                width,
+                style,
+                depth=max(round(blocks * settings.deepen_factor), 1),
+                branch_share=settings.expand_ratio,
+                residual=not is_last,
+                attention=settings.channel_attention,
+            )
+            self.add_module(f"stage{number}", stage.append(body))
+            widths.append(width)
+        self.channels = [width for i, width in enumerate(widths) if i in settings.out_indices]
+        for module in self._frozen():
+            module.requires_grad_(False)
+
+    def _frozen(self) -> list[nn.Module]:
+        return list(self.children())[: self.settings.frozen_stages + 1]
+
+    def fixed_statistics(self) -> list[nn.Module]:
+        return list(self.children()) if self.settings.norm_eval else self._frozen()
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps = []
+        for index, stage in enumerate(self.children()):
+            x = stage(x)
+            if index in self.settings.out_indices:
+                maps.append(x)
+        return maps
+
+
 # A backbone's `type` in a config -> its class.
 BACKBONES: dict[str, type[Backbone]] = {
     "ResNet": ResNet,
     "ResNeXt": ResNet,
+    "CSPNeXt": CspNext,
     "TimmBackbone": TimmBackbone,
 }
 

@@ -73,7 +73,7 @@ def open_checkpoint(cfg: PathLike, path: PathLike | None) -> Checkpoint:
         if preset.converter and preset.converter.recognises(checkpoint.weights)
     }
     if not readers:
-        return _with_rpn_renamed(checkpoint)
+        return _with_rpn_renamed(_without_normalisation(checkpoint))
     if str(cfg) not in readers:
         name, converter = next(iter(readers.items()))
         raise EdgedetError(f"{file} is {converter.origin}. Give {name} as its config.")
@@ -88,6 +88,13 @@ def open_checkpoint(cfg: PathLike, path: PathLike | None) -> Checkpoint:
 
 def _is_url(source: PathLike) -> bool:
     return str(source).startswith(("http://", "https://"))
+
+
+def _without_normalisation(checkpoint: Checkpoint) -> Checkpoint:
+    """Early 3.x files store the mean and std. MMDetection too now takes them from the config."""
+    stale = ("data_preprocessor.mean", "data_preprocessor.std")
+    weights = {key: value for key, value in checkpoint.weights.items() if key not in stale}
+    return replace(checkpoint, weights=weights)
 
 
 def _with_rpn_renamed(checkpoint: Checkpoint) -> Checkpoint:

@@ -32,12 +32,15 @@ class ConvBlock(nn.Sequential):
         *,
         stride: int = 1,
         dilation: int = 1,
+        groups: int = 1,
         norm: Norm | None = None,
         relu: bool = True,
     ) -> None:
         super().__init__()
         padding = kernel // 2 * dilation
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, dilation, bias=norm is None)
+        self.conv = nn.Conv2d(
+            inputs, outputs, kernel, stride, padding, dilation, groups, bias=norm is None
+        )
         if norm is not None:
             self.add_module("gn" if norm.type == "GN" else "bn", norm_layer(norm, outputs))
         if relu:

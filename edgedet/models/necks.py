@@ -6,13 +6,16 @@ A new one is a class and a row in `NECKS`.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgedet.config.parts import Norm, PartSettings
+from edgedet.config.parts import Activation, Norm, PartSettings
 from edgedet.errors import EdgedetError
+from edgedet.models.csp_blocks import DEFAULT_NORM, ConvStyle, CspLayer
 from edgedet.models.layers import ConvBlock, check_channels, init_weights
 from edgedet.records import require
 
@@ -145,5 +148,71 @@ class DilatedEncoder(Neck):
         return [self.dilated_encoder_blocks(self.fpn_norm(self.fpn_conv(x)))]
 
 
+@dataclass(frozen=True, kw_only=True)
+class DoublingUpsample(Upsample):
+    scale_factor: Literal[2] = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class CspPafpnSettings(PartSettings):
+    in_channels: tuple[int, ...] | None = None  # The backbone's, if left out.
+    out_channels: int
+    num_csp_blocks: int = 3
+    use_depthwise: bool = False
+    expand_ratio: float = 0.5
+    upsample_cfg: DoublingUpsample = DoublingUpsample()
+    norm_cfg: Norm = DEFAULT_NORM
+    act_cfg: Activation = Activation()
+    conv_cfg: None = None
+
+    def __post_init__(self) -> None:
+        positive = self.out_channels > 0 and self.expand_ratio > 0
+        require(positive, "out_channels and expand_ratio must be above 0")
+
+
+class CspPafpn(Neck):
+    """RTMDet's neck: a path from the coarsest map to the finest, and then one back.
+
+    Each map must be exactly twice the size of the next.
+    """
+
+    Settings = CspPafpnSettings
+
+    def __init__(self, settings: CspPafpnSettings, inputs: list[int]) -> None:
+        super().__init__()
+        check_channels("model.neck", settings.in_channels and list(settings.in_channels), inputs)
+        style = ConvStyle(
+            norm=settings.norm_cfg, activation=settings.act_cfg, depthwise=settings.use_depthwise
+        )
+
+        def merger(each: int, outputs: int) -> CspLayer:
+            depth, share = settings.num_csp_blocks, settings.expand_ratio
+            return CspLayer(2 * each, outputs, style, depth=depth, branch_share=share)
+
+        up = list(pairwise(inputs))  # The channels of each map, and of the next coarser one.
+        down = up[::-1]
+        self.reduce_layers = nn.ModuleList(style.plain(coarse, fine, 1) for fine, coarse in down)
+        self.top_down_blocks = nn.ModuleList(merger(fine, fine) for fine, _ in down)
+        self.downsamples = nn.ModuleList(style.spatial(fine, fine, stride=2) for fine, _ in up)
+        self.bottom_up_blocks = nn.ModuleList(merger(fine, coarse) for fine, coarse in up)
+        self.out_convs = nn.ModuleList(style.spatial(n, settings.out_channels) for n in inputs)
+        self.channels = [settings.out_channels] * len(inputs)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        *finer, x = maps
+        reduced = []
+        for reduce, merge in zip(self.reduce_layers, self.top_down_blocks, strict=True):
+            reduced.append(reduce(x))
+            x = merge(torch.cat([F.interpolate(reduced[-1], scale_factor=2), finer.pop()], 1))
+        merged = [x]
+        for shrink, merge in zip(self.downsamples, self.bottom_up_blocks, strict=True):
+            merged.append(merge(torch.cat([shrink(merged[-1]), reduced.pop()], 1)))
+        return [conv(x) for conv, x in zip(self.out_convs, merged, strict=True)]
+
+
 # A neck's `type` in a config -> its class.
-NECKS: dict[str, type[Neck]] = {"FPN": Fpn, "DilatedEncoder": DilatedEncoder}
+NECKS: dict[str, type[Neck]] = {
+    "FPN": Fpn,
+    "DilatedEncoder": DilatedEncoder,
+    "CSPNeXtPAFPN": CspPafpn,
+}

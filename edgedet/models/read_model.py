@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from edgedet.models.assigners import ASSIGNERS
 from edgedet.models.backbones import BACKBONES
 from edgedet.models.heads import HEADS
 from edgedet.models.losses import BOX_LOSSES, CLASS_LOSSES
-from edgedet.models.necks import NECKS
+from edgedet.models.necks import NECKS, CspPafpnSettings
 
 _MAX_STAGES = 100
 _TWO_STAGE = ("FasterRCNN", "CascadeRCNN")
@@ -38,6 +39,7 @@ class _Outline:
     train_cfg: dict[str, object] | None = None
     test_cfg: dict[str, object]
     init_cfg: None = None
+    use_syncbn: object = None  # Processes always share their statistics.
     pretrained: object = None
 
 
@@ -71,9 +73,13 @@ def read_model(settings: Settings, *, training: bool = False) -> ModelConfig:
     if training:
         train = _read_rules(lookup(model, train_path), f"model.{train_path}")
         _require_anchors(train, head, f"model.{train_path}")
+    preprocessor = outline.data_preprocessor
+    if isinstance(neck, CspPafpnSettings):  # It needs each map to halve exactly.
+        divisor = math.lcm(preprocessor.pad_size_divisor, *head.level_strides)
+        preprocessor = replace(preprocessor, pad_size_divisor=divisor)
     return ModelConfig(
         family=outline.type,
-        preprocessor=outline.data_preprocessor,
+        preprocessor=preprocessor,
         input=read_input(settings),
         backbone=backbone,
         neck=neck,

@@ -76,8 +76,7 @@ class Learner:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         if self._config.ema:
-            # Early on, the average covers only the last tenth of the steps so far.
-            momentum = max(self._config.ema.momentum, 10 / (step + 10))
+            momentum = self._config.ema.momentum_at(step)
             torch._foreach_lerp_(self._averaged, self._current, momentum)
         return {name: value.detach() for name, value in {"loss": total, **terms}.items()}
 

@@ -102,7 +102,7 @@ class Trainer:
 
     def _validation_due(self) -> bool:
         done, rest = divmod(self.step, self.schedule.steps_per_epoch if self.loop.by_epoch else 1)
-        regular = not rest and done >= self.loop.val_begin and done % self.loop.val_interval == 0
+        regular = not rest and self.loop.validates_after(done)
         return regular or self.step == self.schedule.steps
 
     def _log(self, window: list[_Step], started: float) -> float:

@@ -11,9 +11,11 @@ from edgedet.config.settings import Settings, innermost_dataset, lookup, typed, 
 from edgedet.config.training import (
     EarlyStopping,
     Ema,
+    LaterPipeline,
     Loading,
     Loop,
     OptimWrapper,
+    PipelineSwitch,
     Scheduler,
     TrainConfig,
 )
@@ -21,7 +23,7 @@ from edgedet.errors import EdgedetError
 from edgedet.models.read_model import read_model
 from edgedet.spec import Size
 
-_Hook = Ema | EarlyStopping
+_Hook = Ema | EarlyStopping | PipelineSwitch
 _IDLE_HOOKS = {"NumClassCheckHook", "CheckInvalidLossHook", "MemoryProfilerHook"}
 _WRAPPERS = ("RepeatDataset", "MultiImageMixDataset")
 _RESIZING = (
@@ -51,12 +53,23 @@ def read_training(settings: Settings) -> TrainConfig:
             _unsupported(dataset.get("pipeline"), pipeline.Transform, PLUMBING, f"{where}.pipeline")
             for where, dataset in _datasets(settings).items()
         ),
+        *(
+            _unsupported(
+                lookup(hook, "switch_pipeline"),
+                pipeline.Transform,
+                PLUMBING,
+                f"custom_hooks.{index}.switch_pipeline",
+            )
+            for index, hook in enumerate(listed)
+        ),
     )
-    hooks: list[_Hook] = [
-        typed(_Hook, hook, f"custom_hooks.{index}")
+    hooks_by_path: dict[str, _Hook] = {
+        f"custom_hooks.{index}": typed(_Hook, hook, f"custom_hooks.{index}")
         for index, hook in enumerate(listed)
         if hook is not None and str(lookup(hook, "type")) not in _IDLE_HOOKS
-    ]
+    }
+    hooks = hooks_by_path.values()
+    switches = {at: hook for at, hook in hooks_by_path.items() if isinstance(hook, PipelineSwitch)}
     loop: Loop = typed(Loop, settings.get("train_cfg"), "train_cfg")
     stopping = loop.early_stopping or next((h for h in hooks if isinstance(h, EarlyStopping)), None)
     if stopping and stopping.metric in ("AR@300", "AR@1000") and not model.proposals_only:
@@ -65,7 +78,7 @@ def read_training(settings: Settings) -> TrainConfig:
         optim=typed(OptimWrapper, settings["optim_wrapper"], "optim_wrapper"),
         schedulers=typed(tuple[Scheduler, ...], schedulers, "param_scheduler"),
         loop=replace(loop, early_stopping=stopping),
-        loading=_read_loading(settings, model.input.size),
+        loading=_read_loading(settings, switches, model.input.size),
         ema=next((hook for hook in hooks if isinstance(hook, Ema)), None),
     )
     if lookup(settings, "auto_scale_lr.enable"):
@@ -117,13 +130,8 @@ def _datasets(settings: Settings) -> dict[str, Settings]:
     return chain
 
 
-def _read_pipeline(datasets: dict[str, Settings], tested: Size) -> tuple[pipeline.Transform, ...]:
-    """Join the pipelines of `_datasets`. `tested` is the model's input size."""
-    sections = {
-        f"{where}.pipeline": dataset["pipeline"]
-        for where, dataset in datasets.items()
-        if "pipeline" in dataset
-    }
+def _read_pipeline(sections: dict[str, Any], tested: Size) -> tuple[pipeline.Transform, ...]:
+    """Join lists of steps, which are given by their paths. `tested` is the model's input size."""
     if not sections:
         raise EdgedetError("Cannot use this config: train_dataloader.dataset has no pipeline.")
     steps = tuple(
@@ -147,7 +155,7 @@ def _read_pipeline(datasets: dict[str, Settings], tested: Size) -> tuple[pipelin
     return steps
 
 
-def _read_loading(settings: Settings, tested: Size) -> Loading:
+def _read_loading(settings: Settings, switches: dict[str, PipelineSwitch], tested: Size) -> Loading:
     """The dataset's own paths and type are not read: --data says where the images are."""
     where = "train_dataloader"
     loader: Settings = typed(dict[str, object], settings.get(where), where)
@@ -168,4 +176,19 @@ def _read_loading(settings: Settings, tested: Size) -> Loading:
         "pipeline": (),
     }
     loading: Loading = typed(Loading, section, where)
-    return replace(loading, pipeline=_read_pipeline(datasets, tested))
+    sections = {
+        f"{path}.pipeline": dataset["pipeline"]
+        for path, dataset in datasets.items()
+        if "pipeline" in dataset
+    }
+    inner = dict(list(sections.items())[:-1])  # A switch replaces only the outermost pipeline.
+    later = tuple(
+        LaterPipeline(
+            first_epoch=hook.switch_epoch,
+            steps=_read_pipeline(
+                {**inner, f"{path}.switch_pipeline": hook.switch_pipeline}, tested
+            ),
+        )
+        for path, hook in sorted(switches.items(), key=lambda item: item[1].switch_epoch)
+    )
+    return replace(loading, pipeline=_read_pipeline(sections, tested), later_pipelines=later)

@@ -6,6 +6,7 @@ stores the result in the checkpoint. So a change here does not affect stored che
 
 from edgedet.config.presets.base import Preset
 from edgedet.config.presets.native import NATIVE_PRESETS
+from edgedet.config.presets.rtmdet import RTMDET_PRESETS
 from edgedet.config.presets.torchvision import TORCHVISION_PRESETS
 
-PRESETS: dict[str, Preset] = {**NATIVE_PRESETS, **TORCHVISION_PRESETS}
+PRESETS: dict[str, Preset] = {**NATIVE_PRESETS, **RTMDET_PRESETS, **TORCHVISION_PRESETS}

@@ -4,6 +4,7 @@ from edgedet.models.heads.atss import AtssHead
 from edgedet.models.heads.base import Head
 from edgedet.models.heads.retina import RetinaHead, RetinaSepBnHead
 from edgedet.models.heads.rpn import RpnHead
+from edgedet.models.heads.rtmdet import RtmDetHead
 from edgedet.models.heads.yolof import YolofHead
 
 # A head's `type` in a config -> its class.
@@ -12,5 +13,6 @@ HEADS: dict[str, type[Head]] = {
     "RetinaSepBNHead": RetinaSepBnHead,
     "ATSSHead": AtssHead,
     "YOLOFHead": YolofHead,
+    "RTMDetSepBNHead": RtmDetHead,
     "RPNHead": RpnHead,
 }
