@@ -163,7 +163,7 @@ def _pasted(example: Example, canvas: np.ndarray, left: int, top: int) -> Exampl
     x, y = max(left, 0), max(top, 0)
     shown = example.image[y - top : canvas.shape[0] - top, x - left : canvas.shape[1] - left]
     canvas[y : y + shown.shape[0], x : x + shown.shape[1]] = shown
-    return example.moved(canvas, example.boxes + (left, top, left, top))
+    return example.moved(canvas, example.boxes + np.tile((left, top), 2))
 
 
 def _fitted(example: Example, room: np.ndarray) -> Example:

@@ -150,7 +150,7 @@ def test_a_config_in_the_pure_python_style_is_called_that(tmp_path):
     ("name", "cause"),
     [
         ("yolox/yolox_s_8xb8-300e_coco.py", "model.type cannot be 'YOLOX'"),
-        ("rtmdet/rtmdet_tiny_8xb32-300e_coco.py", "model.type cannot be 'RTMDet'"),
+        ("rtmdet/rtmdet-ins_tiny_8xb32-300e_coco.py", "type cannot be 'RTMDetInsSepBNHead'"),
         ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", "model.type cannot be 'MaskRCNN'"),
         ("swin/retinanet_swin-t-p4-w7_fpn_1x_coco.py", "type cannot be 'SwinTransformer'"),
     ],
