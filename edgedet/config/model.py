@@ -68,8 +68,8 @@ class ModelConfig:
                 keep_ratio=self.input.keep_ratio,
                 resample="torch" if settings.type == "TorchvisionPreprocessor" else "opencv",
                 rounding="down" if settings.type == "TorchvisionPreprocessor" else "half_up",
-                # After a Pad step, MMDetection takes the padded image for the image.
-                clip_to="canvas" if color else "image",
+                # MMDetection's RTMDet takes the image with its padding for the image.
+                clip_to="canvas" if color and self.family == "RTMDet" else "image",
                 rgb=rgb,
                 mean=settings.mean,
                 std=settings.std,

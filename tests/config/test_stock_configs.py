@@ -1,4 +1,4 @@
-"""Every stock config of the six families either loads, or is refused by the name of a setting."""
+"""Every stock config of these families either loads, or is refused by the name of a setting."""
 
 import torch
 
@@ -8,7 +8,7 @@ from edgedet.models.detector import Model
 from edgedet.models.read_model import read_model
 from edgedet.train.read_training import read_training
 
-FOLDERS = ("retinanet", "atss", "yolof", "rpn", "faster_rcnn", "cascade_rcnn")
+FOLDERS = ("retinanet", "atss", "yolof", "rpn", "faster_rcnn", "cascade_rcnn", "rtmdet")
 # A part of a config's name -> what its refusal must name.
 REFUSED = {
     "mask": "mask_head",
@@ -16,6 +16,9 @@ REFUSED = {
     "fcos": "FCOSHead",
     "soft-nms": "soft_nms",
     "tta": "`model`",
+    "rtmdet-ins": "RTMDetInsSepBNHead",
+    "swin": "SwinTransformer",
+    "convnext": "ConvNeXt",
 }
 NOT_TRAINED = {"bounded-iou": "BoundedIoULoss", "ohem": "OHEMSampler"}
 
@@ -38,7 +41,7 @@ def test_stock_configs(stock_configs):
             read_training(settings)
         except EdgedetError as error:
             not_trained[file.stem] = str(error)
-    assert (count, len(refused), len(not_trained)) == (113, 22, 2)
+    assert (count, len(refused), len(not_trained)) == (128, 31, 2)
     for messages, causes in ((refused, REFUSED), (not_trained, NOT_TRAINED)):
         for name, message in messages.items():
             assert any(part in name and cause in message for part, cause in causes.items()), name

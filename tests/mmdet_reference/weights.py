@@ -16,7 +16,7 @@ def make_tensor(spec: dict[str, Any], seed: int) -> np.ndarray:
     shape = tuple(spec["shape"])
     if spec["kind"] == "constant":
         return np.full(shape, spec["mean"], dtype=spec["dtype"])
-    rng = np.random.RandomState(zlib.crc32(f"{spec['key']}{seed}".encode()))
+    rng = np.random.RandomState(zlib.crc32(f"{spec.get('same_as', spec['key'])}{seed}".encode()))
     rows, size = (shape[0] if shape else 1), int(np.prod(shape))
     # Uniform noise of variance 1: unlike normal noise, it does not depend on libm.
     noise = (rng.random_sample((rows, size // rows)) - 0.5) * np.sqrt(12.0)

@@ -33,6 +33,7 @@ CASES = [
     "rpn_r50_fpn_1x_coco",
     "faster-rcnn_r50_fpn_1x_coco",
     "cascade-rcnn_r50_fpn_1x_coco",
+    "rtmdet_tiny_8xb32-300e_coco",
 ]
 make_image = cache(weights.make_image)
 
