@@ -40,6 +40,15 @@ def fill_taps(taps: np.ndarray, source: int, opencv: bool, *, blend_edges: bool)
     taps["weights"] = np.rint(weights * _FIXED_ONE) if opencv else weights
 
 
+def fill_pillow_taps(taps: np.ndarray, source: int) -> None:
+    """As `fill_taps`, but write the first and last pixel, and a filter's centre and radius."""
+    scale = source / len(taps)
+    centres, radius = (np.arange(len(taps)) + 0.5) * scale, max(scale, 1.0)
+    ends = np.stack([centres - radius + 0.5, centres + radius - 0.5], axis=1)
+    taps["cells"] = np.floor(ends).clip(0, source - 1)
+    taps["weights"][:, 0], taps["weights"][:, 1] = centres, radius
+
+
 class _Plan(NamedTuple):
     """The taps from one size to another. An axis whose second weights are all 0 has one tap."""
 

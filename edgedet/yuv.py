@@ -36,6 +36,7 @@ class YuvImage:
 
     Attributes:
         planes: Y as (H, W) uint8, and U and V as (H / 2, W / 2). In NV12 those two interleave.
+        stored_planes: The same as they lie in memory: NV12 has Y, and U with V as (H / 2, W).
         matrix: FFmpeg's tag for the colour matrix, such as `BT709`.
         full_range: Whether luma runs from 0 to 255, and not from 16 to 235.
         is_copy: Whether `copy` made it, so that no decoder shares its frame.
@@ -51,6 +52,7 @@ class YuvImage:
         self.matrix = int(frame.colorspace)
         self.full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
         self.planes = _planes(frame)
+        self.stored_planes = _stored_planes(frame)
         self._converting = threading.Lock()  # PyAV changes a frame's tags while it converts it.
 
     @classmethod
@@ -156,12 +158,15 @@ def _repack(pixels: np.ndarray, layout: str, new_layout: str) -> np.ndarray:
     return convert(frame, new_layout).to_ndarray()
 
 
-def _planes(frame: av.VideoFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    luma, *colour = (
-        np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, plane.line_size)
-        for plane in frame.planes
-    )
-    width = frame.width
-    if len(colour) == 1:
-        return luma[:, :width], colour[0][:, 0:width:2], colour[0][:, 1:width:2]
-    return luma[:, :width], colour[0][:, : width // 2], colour[1][:, : width // 2]
+def _stored_planes(frame: av.VideoFrame) -> list[np.ndarray]:
+    planes = frame.planes
+    colour_bytes = frame.width if frame.format.name == "nv12" else frame.width // 2
+    return [
+        np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)[:, :row_bytes]
+        for plane, row_bytes in zip(planes, (frame.width, colour_bytes, colour_bytes), strict=False)
+    ]
+
+
+def _planes(frame: av.VideoFrame) -> list[np.ndarray]:
+    luma, *colour = _stored_planes(frame)
+    return [luma, *colour] if len(colour) == 2 else [luma, colour[0][:, 0::2], colour[0][:, 1::2]]

@@ -11,19 +11,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgedet.cuda.arrays import read_gpu_image
-from edgedet.cuda.driver import Gpu, call, pack
+from edgedet.cuda.driver import Gpu, attempt, call, pack
 from edgedet.cuda.upload import Uploader
-from edgedet.resize import TAP, fill_taps
+from edgedet.resize import TAP, fill_pillow_taps, fill_taps
 from edgedet.spec import Geometry, Preprocess, Size
+from edgedet.yuv import YuvImage
 
 _THREADS = 128
 _UPLOAD_ALL = 0.8  # If the taps read more than this share of a frame's rows, all are uploaded.
+_UPLOAD_ALL_YUV = 0.7  # The same for YUV, where a chosen row brings its own colour.
+_RESAMPLING = {"torch": 0, "opencv": 1, "pillow": 2}
+_GAIN_ONE = 1 << 13
+_CHROMA = np.dtype(
+    [
+        ("planes", np.uint64, 2),
+        ("strides", np.int32, 2),
+        ("row_shift", np.int32),
+        ("black", np.int32),
+        ("gains", np.int32, 5),
+        ("is_yuv", np.int32),
+    ]
+)
+_NO_CHROMA = np.zeros((), _CHROMA).item()
 _FRAME = np.dtype(
     [
         ("pixels", np.uint64),
         ("strides", np.int64, 3),
         ("size", np.int32, 2),
         ("offset", np.int32, 2),
+        ("chroma", _CHROMA),
     ]
 )
 
@@ -35,7 +51,7 @@ class _LetterboxJob(Structure):
         ("images", c_void_p),
         ("height", c_int),
         ("width", c_int),
-        ("fixed_point", c_int),
+        ("resampling", c_int),
         ("rgb", c_int),
         ("mean", c_float * 3),
         ("deviation", c_float * 3),
@@ -70,6 +86,10 @@ class Letterbox:
         self._geometry[:] = 1
         self._images = gpu.allocate(batch * 3 * height * width * 4)
         self._uploaders = [Uploader(gpu) for _ in range(batch)]
+        # While the kernel reads one batch, `prefetch` brings the next through these.
+        self._spare_uploaders = [Uploader(gpu) for _ in range(batch)]
+        self._copy_stream = gpu.stream()
+        self._prefetched: list[_Loaded] = []
         self._written: list[np.ndarray | None] = [None] * batch  # Each slot's taps.
         self.images = int(self._images)
         self.geometry, frames, taps = (int(self._header_copy) + offset for offset in offsets)
@@ -79,7 +99,7 @@ class Letterbox:
             images=self.images,
             height=height,
             width=width,
-            fixed_point=preprocess.resample == "opencv",
+            resampling=_RESAMPLING[preprocess.resample],
             rgb=preprocess.rgb,
             mean=preprocess.mean,
             deviation=preprocess.std,
@@ -88,21 +108,23 @@ class Letterbox:
 
     def load(self, images: Sequence[Any], stream: int) -> None:
         """Upload host frames, and wait for GPU ones. They must live until `stream` is done."""
-        for slot, image in enumerate(images):
-            if isinstance(image, np.ndarray):
-                plan, strides = _resizing(self._preprocess, *image.shape[:2]), image.strides
-                address, taps = self._uploaders[slot].in_place(image, stream), plan.taps
-                if address is None:
-                    address = self._uploaders[slot].staged(image, plan.rows, stream)
-                    strides, taps = (image.shape[1] * 3, 3, 1), plan.staged_taps
-            else:
-                address, shape, strides, producer = read_gpu_image(image)
-                self._gpu.wait(stream, producer)
-                plan = _resizing(self._preprocess, *shape[:2])
-                taps = plan.taps
-            self._frames[slot] = (address, strides, plan.size, plan.offset)
-            if self._written[slot] is not taps:
-                self._taps[slot] = self._written[slot] = taps
+        if self._prefetched and [id(f.image) for f in self._prefetched] == list(map(id, images)):
+            frames, self._prefetched = self._prefetched, []
+            self._uploaders, self._spare_uploaders = self._spare_uploaders, self._uploaders
+            self._gpu.wait(stream, int(self._copy_stream))
+        else:
+            frames = self._upload_all(images, self._uploaders, stream)
+        for slot, frame in enumerate(frames):
+            plan = frame.plan
+            self._frames[slot] = (
+                frame.address,
+                frame.strides,
+                plan.size,
+                plan.offset,
+                frame.chroma,
+            )
+            if self._written[slot] is not frame.taps:
+                self._taps[slot] = self._written[slot] = frame.taps
                 self._geometry[slot] = plan.geometry
         self._frames["size"][len(images) :] = 0  # All padding: their old pixels may be gone.
 
@@ -112,6 +134,40 @@ class Letterbox:
         call("cuMemcpyHtoDAsync", int(self._header_copy), header.ctypes.data, len(header), stream)
         grid = (math.ceil(self._job.width / _THREADS), self._job.height, len(self._frames))
         self._gpu.launch("letterbox", grid, _THREADS, self._job, stream)
+
+    def prefetch(self, images: Sequence[Any]) -> None:
+        """Start to upload what a later `load` will be given, while the loaded batch runs.
+
+        The images must not change until then.
+        """
+        self.forget_prefetched()
+        if all(isinstance(image, (np.ndarray, YuvImage)) for image in images):
+            stream = int(self._copy_stream)
+            self._prefetched = self._upload_all(images, self._spare_uploaders, stream)
+
+    def forget_prefetched(self) -> None:
+        """Wait for an upload that no `load` has used, and let its images go."""
+        attempt("cuStreamSynchronize", int(self._copy_stream))
+        self._prefetched = []
+
+    def _upload_all(
+        self, images: Sequence[Any], uploaders: list[Uploader], stream: int
+    ) -> list[_Loaded]:
+        return [self._upload(image, uploaders[slot], stream) for slot, image in enumerate(images)]
+
+    def _upload(self, image: Any, uploader: Uploader, stream: int) -> _Loaded:
+        if not isinstance(image, (np.ndarray, YuvImage)):
+            on_gpu = read_gpu_image(image)
+            self._gpu.wait(stream, on_gpu.stream)
+            plan = _resizing(self._preprocess, *on_gpu.shape[:2])
+            return _Loaded(image, plan, plan.taps, on_gpu.address, on_gpu.strides)
+        plan = _resizing(self._preprocess, *image.shape[:2])
+        if isinstance(image, YuvImage):
+            return _upload_yuv(image, plan, uploader, stream)
+        if (address := uploader.in_place(image, stream)) is not None:
+            return _Loaded(image, plan, plan.taps, address, image.strides)
+        [address] = uploader.staged([(image, plan.rows)], stream)
+        return _Loaded(image, plan, plan.staged_taps, address, (image.shape[1] * 3, 3, 1))
 
 
 class _Resizing(NamedTuple):
@@ -125,18 +181,52 @@ class _Resizing(NamedTuple):
     staged_taps: np.ndarray  # The taps within those rows.
 
 
+class _Loaded(NamedTuple):
+    """A frame where the kernel can read it."""
+
+    image: Any
+    plan: _Resizing
+    taps: np.ndarray
+    address: int
+    strides: tuple[int, ...]
+    chroma: tuple[Any, ...] = _NO_CHROMA
+
+
+def _upload_yuv(image: YuvImage, plan: _Resizing, uploader: Uploader, stream: int) -> _Loaded:
+    height, width = image.shape[:2]
+    luma, *colour = image.stored_planes
+    rows = (
+        plan.rows if plan.rows is not None and len(plan.rows) < _UPLOAD_ALL_YUV * height else None
+    )
+    colour_rows = None if rows is None else rows // 2
+    address, *planes = uploader.staged([(luma, rows), *((p, colour_rows) for p in colour)], stream)
+    strides = (width // 2, 1)
+    if len(planes) == 1:  # NV12
+        planes, strides = [planes[0], planes[0] + 1], (width, 2)
+    black, gains = image.coefficients()
+    chroma = (planes, strides, rows is None, black, [round(g * _GAIN_ONE) for g in gains], True)
+    taps = plan.taps if rows is None else plan.staged_taps
+    return _Loaded(image, plan, taps, address, (width, 1, 0), chroma)
+
+
 @lru_cache(maxsize=64)
 def _resizing(preprocess: Preprocess, height: int, width: int) -> _Resizing:
     new_height, new_width = preprocess.resized(height, width)
     taps = np.zeros(sum(preprocess.canvas), TAP)
     opencv, columns = preprocess.resample == "opencv", taps[preprocess.canvas[0] :]
-    fill_taps(taps[:new_height], height, opencv, blend_edges=opencv)
-    fill_taps(columns[:new_width], width, opencv, blend_edges=False)
     placed = (
         (new_height, new_width),
         preprocess.offset(height, width),
         preprocess.geometry(height, width),
     )
+    if preprocess.resample == "pillow":  # It reads every row.
+        fill_pillow_taps(taps[:new_height], height)
+        fill_pillow_taps(columns[:new_width], width)
+        return _Resizing(*placed, taps, rows=None, staged_taps=taps)
+    fill_taps(taps[:new_height], height, opencv, blend_edges=opencv)
+    fill_taps(columns[:new_width], width, opencv, blend_edges=False)
+    unread = taps["weights"][:, 1] == 0  # As at a third of the size, where each tap is one pixel.
+    taps["cells"][unread, 1] = taps["cells"][unread, 0]
     rows = np.unique(taps["cells"][:new_height])
     if len(rows) > _UPLOAD_ALL * height:
         return _Resizing(*placed, taps, rows=None, staged_taps=taps)

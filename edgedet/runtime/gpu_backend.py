@@ -68,6 +68,7 @@ class GpuBackend(ABC):
         self.uses_graph = False  # Whether a frame is one graph launch.
         self._callers_stream = stream
         self._state: _GpuState | None = None
+        self._next_images: Sequence[Any] = ()
 
     @abstractmethod
     def _network(self, stream: int) -> Sequence[Tensor]:
@@ -135,9 +136,19 @@ class GpuBackend(ABC):
         done("download")
         return tensors
 
+    def prefetch(self, images: Sequence[Any]) -> None:
+        """Have the next `detect` upload `images` during its network, for the `detect` after it.
+
+        They must not change until then.
+        """
+        self._next_images = images
+
     def detect(self, images: Sequence[Any]) -> list[Detections]:
+        next_images, self._next_images = self._next_images, ()
         with self._loaded(images) as state:
             (state.replay or self._enqueue)(state.stream)
+            if next_images:
+                state.letterbox.prefetch(next_images)
         counts, boxes, scores, labels = state.arrays
         return [
             Detections(
@@ -201,6 +212,8 @@ class GpuBackend(ABC):
             with setup_lock:
                 if self._state is not None:
                     self._state.replay = self._state.timed = None  # Graphs go before their network.
+                    if pushed:
+                        self._state.letterbox.forget_prefetched()
                 self._unload()
                 self._state = None
                 self._gpu.close()

@@ -6,10 +6,12 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from support.gpu import GpuArray, assert_same_boxes, free_bytes, on_shim
+from support.yuv import yuv_noise
 
 from edgedet.cuda import driver
 from edgedet.cuda.driver import Gpu, Tensor, call, using_gpu
@@ -267,3 +269,11 @@ def test_memory_stays_flat_over_frames_and_back_ends():
             readings.append((free_bytes(meter), tracemalloc.get_traced_memory()[0]))
         tracemalloc.stop()
     assert readings[0][0] - readings[1][0] <= slack and readings[1][1] - readings[0][1] < 2000
+
+
+def test_the_next_batch_may_be_uploaded_during_this_one():
+    batches = [[yuv_noise(40, 60, seed=seed), noise(seed)] for seed in range(4)]
+    with closing(Identity()) as backend:
+        for batch, following in pairwise(batches):  # The last is still waiting when it closes.
+            backend.prefetch(following)
+            check(backend, batch)

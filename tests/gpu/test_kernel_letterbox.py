@@ -1,15 +1,19 @@
 """Upload and letterbox, against the CPU's, which is cv2.resize."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.gpu import GpuArray
+from support.yuv import yuv_noise
 
 from edgedet.cuda.driver import call
 from edgedet.cuda.letterbox import Letterbox
+from edgedet.cuda.upload import Uploader
 from edgedet.runtime.letterbox import letterbox
 from edgedet.spec import Preprocess
+from edgedet.yuv import BT601, BT709, BT2020
 
 pytestmark = pytest.mark.gpu
 
@@ -121,3 +125,45 @@ def test_a_gpu_array_is_read_where_it_is(gpu):
     )
     expected = [letterbox(image, PREPROCESS), letterbox(flipped, PREPROCESS)]
     np.testing.assert_array_equal(run(gpu, kernel, [whole, view]), expected)
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "nv12"])
+@pytest.mark.parametrize(
+    ("matrix", "full_range"), [(BT601, False), (BT709, False), (BT601, True), (BT2020, False)]
+)
+def test_yuv_frames_give_what_their_bgr_does(either_gpu, layout, matrix, full_range):
+    """FFmpeg's bytes are the kernel's on x86. Elsewhere it rounds to nearest, and not down."""
+    preprocess = replace(PREPROCESS, mean=(0, 0, 0), std=(1, 1, 1))
+    levels = 0 if platform.machine() == "x86_64" else 3
+    kernel = Letterbox(either_gpu, preprocess, 2)
+    for size in [(60, 134), (180, 320), (432, 770), (80, 100), (16, 16)]:
+        image = yuv_noise(*size, layout, matrix, full_range)
+        from_yuv, from_bgr = run(either_gpu, kernel, [image, image.to_bgr()])
+        np.testing.assert_allclose(from_yuv, from_bgr, atol=levels, rtol=0, err_msg=str(size))
+
+
+def test_pillow_resampling_is_within_a_level_of_pillows(gpu):
+    preprocess = replace(PREPROCESS, resample="pillow", mean=(0, 0, 0), std=(1, 1, 1))
+    kernel = Letterbox(gpu, preprocess, 1)
+    for size in [(60, 135), (120, 270), (333, 500), (7, 9), (1, 1), (500, 3), (61, 134)]:
+        actual, expected = run(gpu, kernel, [noise(*size)])[0], letterbox(noise(*size), preprocess)
+        np.testing.assert_allclose(actual, expected, atol=1, rtol=0, err_msg=str(size))
+        assert np.abs(actual - expected).mean() < 0.02
+
+
+def test_a_prefetched_batch_is_uploaded_once_and_disturbs_no_other(either_gpu, monkeypatch):
+    kernel, stream = Letterbox(either_gpu, PREPROCESS, 2), either_gpu.stream()
+    batches = [[yuv_noise(90, 160, seed=seed), noise(70 + seed, 99)] for seed in range(4)]
+    expected = [run(either_gpu, kernel, batch) for batch in batches]
+    uploads, staged = [], Uploader.staged
+    monkeypatch.setattr(Uploader, "staged", lambda *given: uploads.append(1) or staged(*given))
+    result = np.empty_like(expected[0])
+    for now, ahead in [(0, 1), (1, 2), (2, 3), (0, 1), (1, 2)]:  # Batch 3 is never asked for.
+        kernel.load(batches[now], int(stream))
+        kernel.prefetch(batches[ahead])
+        kernel.run(int(stream))
+        call("cuMemcpyDtoHAsync", result.ctypes.data, kernel.images, result.nbytes, int(stream))
+        call("cuStreamSynchronize", int(stream))
+        np.testing.assert_array_equal(result, expected[now])
+    kernel.forget_prefetched()
+    assert len(uploads) == 2 * (5 + 2)
