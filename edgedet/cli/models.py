@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
     entries = [catalog.require(name) for name in args.fetch or catalog.MODELS]
     if args.fetch:
         for entry in entries:
-            store.onnx_file(entry, "fp32")
-            store.onnx_file(entry, "fp16")
+            store.onnx_file(entry, "cpu")
+            store.onnx_file(entry, "gpu")
     models = [describe_entry(entry) for entry in entries]
     if args.json:
         print(json.dumps(models))

@@ -26,7 +26,8 @@ FOLDER = "EDGEDET_MODELS"
 # In the names of converted files. Raise it when those already made should be made again.
 _REVISION = 1
 
-Precision = Literal["fp32", "fp16"]  # For a CPU, and for a GPU.
+# What an ONNX file is for. A CPU's is FP32. A GPU's is FP16, unless that fails its check.
+Target = Literal["cpu", "gpu"]
 
 log = logging.getLogger(__name__)
 
@@ -37,25 +38,25 @@ def folder() -> Path:
     return local_path(chosen).expanduser() if chosen else cache_root() / "models"
 
 
-def onnx_path(entry: Entry, precision: Precision) -> Path:
+def onnx_path(entry: Entry, target: Target) -> Path:
     """Return where our ONNX file of `entry` is, or will be."""
-    return folder() / f"{entry.name}.{precision}.v{_REVISION}.onnx"
+    return folder() / f"{entry.name}.{target}.v{_REVISION}.onnx"
 
 
 def cached(entry: Entry) -> list[Path]:
-    """Return the usable ONNX files that there are of `entry`, FP32 first. It makes nothing."""
-    return list(filter(_usable, [onnx_path(entry, "fp32"), onnx_path(entry, "fp16")]))
+    """Return the usable ONNX files that there are of `entry`, the CPU's first. It makes nothing."""
+    return list(filter(_usable, [onnx_path(entry, "cpu"), onnx_path(entry, "gpu")]))
 
 
 def model_file(entry: Entry, device: str = "cpu") -> Path:
     """Return the file that runs `entry` on `device`, and first make whatever that needs.
 
     Args:
-        device: "cpu" gives an FP32 ONNX file, and "cuda" or "cuda:N" an FP16 plan. "auto" gives
+        device: "cpu" gives an FP32 ONNX file, and "cuda" or "cuda:N" a plan. "auto" gives
             the plan if there are a GPU and TensorRT.
     """
     if device == "cpu":
-        return onnx_file(entry, "fp32")
+        return onnx_file(entry, "cpu")
     from edgedet.cuda import driver
     from edgedet.engine import trt
 
@@ -63,7 +64,7 @@ def model_file(entry: Entry, device: str = "cpu") -> Path:
         if driver.gpu_available():
             advice = trt.install_advice(trt.CLASSIC)
             log.warning("%s runs on the CPU, as the GPU needs TensorRT. %s", entry.name, advice)
-        return onnx_file(entry, "fp32")
+        return onnx_file(entry, "cpu")
     driver.require_gpu(f"The device {device}")
     index = device.partition(":")[2]
     with driver.using_gpu(int(index) if index else None):
@@ -88,9 +89,9 @@ def source(entry: Entry) -> str:
     return str(file)
 
 
-def onnx_file(entry: Entry, precision: Precision) -> Path:
+def onnx_file(entry: Entry, target: Target) -> Path:
     """Return our ONNX file of `entry`, which is downloaded, converted and checked only once."""
-    file = onnx_path(entry, precision)
+    file = onnx_path(entry, target)
     if _usable(file):
         return file
     from edgedet.terminal import console
@@ -100,9 +101,9 @@ def onnx_file(entry: Entry, precision: Precision) -> Path:
     _require_writable(entry)
     with making(file):
         if not _usable(file):
-            console.print(f"Converting {entry.name} to {precision.upper()}. This happens once.")
+            console.print(f"Converting {entry.name} for a {target.upper()}. This happens once.")
             with _drafting(file) as draft:
-                export_in_child(entry, draft, precision)
+                export_in_child(entry, draft, "fp16" if target == "gpu" else "fp32")
     return file
 
 
@@ -114,7 +115,7 @@ def _plan_file(entry: Entry) -> Path:
     from edgedet.zoo.download import file_sha256
 
     library, gpu = builder.load_builder(), driver.current_device()
-    onnx = onnx_file(entry, "fp16")
+    onnx = onnx_file(entry, "gpu")
     # The plugins are edgedet's, and a Jetson's power mode changes the multiprocessors.
     key = [file_sha256(onnx), __version__, str(library), str(gpu), gpu.multiprocessors]
     name = f"{entry.name}.{digest(key)[:16]}.plan"

@@ -158,7 +158,7 @@ def test_each_gpu_and_release_gets_one_plan(machine, exports):
 def test_the_cpu_or_a_gpu_with_no_tensorrt_gets_the_onnx_file(machine, caplog):
     file = resolve_model("yolox-nano", device="cpu")
     machine.library = None
-    assert resolve_model("yolox-nano", device="auto") == file == store.onnx_path(NANO, "fp32")
+    assert resolve_model("yolox-nano", device="auto") == file == store.onnx_path(NANO, "cpu")
     assert "needs TensorRT" in caplog.text
     assert not machine.builds
 
