@@ -19,7 +19,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgedet.graph.edit import GraphEditor, attributes
 from edgedet.graph.half import to_float32
-from edgedet.graph.patterns import selected_inputs, silu_of
+from edgedet.graph.patterns import selected_inputs
 from edgedet.graph.writer import GraphWriter
 from edgedet.onnx_setup import load_onnxruntime
 
@@ -68,7 +68,8 @@ class _IntegerConverter:
         self._index = self._op.index
         # The output of a Q -> the uint8 tensor that takes its place.
         self._unsigned: dict[str, tuple[str, _Encoding]] = {}
-        self._products: set[str] = set()  # The results of the SiLUs after matrix products.
+        # A float tensor -> the same with its channels last, as a matrix product gives it.
+        self._channels_last: dict[str, str] = {}
         # An output of a Concat or the like -> the same, where it could be made from bytes.
         self._picked: dict[str, tuple[str, _Encoding]] = {}
 
@@ -80,8 +81,8 @@ class _IntegerConverter:
                 self._dequantise(node)
             elif layer := self._as_integer_layer(node):
                 self._write_layer(layer)
-            elif self._is_gain_on_product(node):
-                self._write_gain(node)
+            elif self._can_keep_channels_last(node):
+                self._keep_channels_last(node)
             else:
                 self._op.keep(node)  # It is dropped later if all its readers take bytes.
                 self._pick_bytes(node)
@@ -96,7 +97,10 @@ class _IntegerConverter:
         if picked and picked[1].scale == encoding.scale:
             self._unsigned[node.output[0]] = picked
             return
-        tensor = self._op("QuantizeLinear", node.input[0], *self._parameters(encoding))
+        source = self._channels_last.get(node.input[0], node.input[0])
+        tensor = self._op("QuantizeLinear", source, *self._parameters(encoding))
+        if source != node.input[0]:  # Bytes are the cheapest to turn, if a reader needs that.
+            tensor = self._op("Transpose", tensor, perm=_TO_CHANNELS_FIRST)
         self._replace_quantised(node, tensor, encoding)
 
     def _dequantise(self, node: NodeProto) -> None:
@@ -146,17 +150,27 @@ class _IntegerConverter:
         repeated = op("Gather", pixels, op.constant(cells), axis=1)
         return op("Transpose", repeated, perm=_TO_CHANNELS_FIRST)
 
-    def _is_gain_on_product(self, node: NodeProto) -> bool:
-        if node.op_type != "Mul" or node.input[0] not in self._products:
+    def _can_keep_channels_last(self, node: NodeProto) -> bool:
+        """Whether it is a step of a SiLU or its gains, after a matrix product."""
+        if node.op_type not in ("Sigmoid", "Mul") or node.input[0] not in self._channels_last:
             return False
-        factors = node.input[1]
-        return factors in self._index.constants and self._index.shape(factors)[2:] == [1, 1]
+        other, shape = node.input[-1], self._index.shape(node.input[-1])
+        is_gain = other in self._index.constants and len(shape) == 4 and shape[2:] == [1, 1]
+        return is_gain or other in self._channels_last
 
-    def _write_gain(self, node: NodeProto) -> None:
-        """With the channels last, a Mul is far quicker over whole rows than pixel by pixel."""
-        width = self._index.shape(node.input[0])[3]
-        row = np.tile(self._index.array(node.input[1]), width)
-        self._op("Mul", node.input[0], row, name=node.output[0], label=node.name)
+    def _keep_channels_last(self, node: NodeProto) -> None:
+        inputs = [self._channels_last[node.input[0]]]
+        for name in node.input[1:]:
+            if name in self._channels_last:
+                inputs.append(self._channels_last[name])
+            else:  # A Mul is far quicker over whole rows than pixel by pixel.
+                row = np.tile(self._index.array(name), self._index.shape(node.input[0])[3])
+                inputs.append(self._op.constant(row.transpose(_TO_CHANNELS_LAST)))
+        self._give_channels_last(node.output[0], self._op(node.op_type, *inputs))
+
+    def _give_channels_last(self, name: str, tensor: str) -> None:
+        self._channels_last[name] = tensor
+        self._op("Transpose", tensor, name=name, perm=_TO_CHANNELS_FIRST)
 
     def _bytes_of(self, tensor: str) -> tuple[str, _Encoding] | None:
         dequantise = self._index.made_by(tensor, "DequantizeLinear")
@@ -280,9 +294,7 @@ class _IntegerConverter:
             domain=_MICROSOFT,
         )
         if is_conv:
-            op("Transpose", result, name=node.output[0], perm=_TO_CHANNELS_FIRST)
-            if activated := silu_of(self._index, node.output[0]):
-                self._products.add(activated)
+            self._give_channels_last(node.output[0], result)
 
     def _patches(self, conv: _IntegerLayer) -> str:
         """Return (B, H, W, kernel rows * columns * C): what a convolution reads for each output."""
