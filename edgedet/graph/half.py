@@ -14,6 +14,7 @@ from edgedet.graph.nodes import DOMAIN, ROI_ALIGN
 from edgedet.graph.regions import is_fp32, nodes_after_weights
 
 HALF_MAX = float(np.finfo(np.float16).max)
+_HIDDEN = -HALF_MAX / 2  # A masked attention score. It leaves room for the score that is added.
 _FP16, _FP32 = TensorProto.FLOAT16, TensorProto.FLOAT
 _ALWAYS_HALF = {"Conv", "Gemm", "QuantizeLinear", "DequantizeLinear"}
 # Their sums of squares overflow in FP16.
@@ -84,7 +85,7 @@ class _HalfConverter:
     """Goes through the nodes in order. One without weights takes the type of its inputs."""
 
     def __init__(self, model: ModelProto, finished_boxes: bool) -> None:
-        self._op = GraphEditor(model)
+        self._op = GraphEditor(model, "half/")
         self._index = self._op.index
         self._finished_boxes = finished_boxes
         decoding = nodes_after_weights(model) if finished_boxes else []
@@ -104,6 +105,9 @@ class _HalfConverter:
             if node.op_type == ROI_ALIGN:
                 self._half.update(floats)
             return
+        if self._adds_attention_mask(node):
+            self._add_mask(node)
+            return
         # A Resize's scales are FP32 whatever its data is.
         data = node.input[:1] if node.op_type == "Resize" else node.input[:]
         in_half = self._belongs_in_half(node, data)
@@ -118,6 +122,25 @@ class _HalfConverter:
             output, *others = node.output
             self._op.keep(node, inputs, [f"{output}.uncast", *others])
             self._cast(f"{output}.uncast", output, gives_half)
+
+    def _adds_attention_mask(self, node: NodeProto) -> bool:
+        """Whether a node adds FP32 values to FP16 scores, which go through a softmax to a MatMul."""
+        if node.op_type != "Add" or is_fp32(node) or node.output[0] in self._decoding:
+            return False
+        softmax = self._index.only_reader(node.output[0], "Softmax")
+        product = softmax and self._index.only_reader(softmax.output[0], "MatMul")
+        attends = product is not None and not self._index.has_weights(product)
+        return attends and len(self._half.intersection(node.input)) == 1
+
+    def _add_mask(self, node: NodeProto) -> None:
+        """Limit the mask to what FP16 holds, so that it does not turn all attention to FP32."""
+        scores, mask = sorted(node.input, key=lambda name: name not in self._half)
+        limited = f"{mask}.limited"
+        if limited not in self._copies:
+            self._copies.add(limited)
+            self._cast(self._op("Max", mask, _HIDDEN, name=f"{limited}.fp32"), limited, True)
+        self._op.keep(node, [scores, limited])
+        self._half.add(node.output[0])
 
     def _belongs_in_half(self, node: NodeProto, data: list[str]) -> bool:
         if is_fp32(node) or node.output[0] in self._decoding or node.op_type == "Cast":

@@ -100,3 +100,15 @@ def test_refined_boxes_and_sampling_points_stay_in_fp32_and_the_layers_do_not():
     assert {half.element_type(name) for name in ("maps", "layer")} == {TensorProto.FLOAT16}
     assert {half.element_type(name) for name in ("summed", "points")} == {TensorProto.FLOAT}
     assert all(is_fp32(node) for node in half.makers.values() if node.op_type == "Floor")
+
+
+def test_an_fp32_mask_does_not_take_attention_out_of_fp16():
+    feeds, op = {"x": noise(4, 4), "hidden": np.float32([[0, 0, 0, 1]])}, GraphWriter("t/")
+    values = op("MatMul", "x", noise(4, 4))
+    mask = op("Mul", "hidden", np.finfo(np.float32).min)
+    weights = op("Softmax", op("Add", op("MatMul", values, values), mask))
+    op("MatMul", op("MatMul", weights, values, name="attended"), noise(4, 4))
+    model = cure(model_of(op, feeds))
+    half = to_half(model, finished_boxes=True)
+    assert GraphIndex(half).element_type("attended") == TensorProto.FLOAT16
+    np.testing.assert_allclose(run(half, feeds), run(model, feeds), atol=0.02)

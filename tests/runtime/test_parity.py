@@ -8,7 +8,7 @@ from support.heads import GEOMETRY, box_decode, dense_decode, head_outputs
 from edgedet import Detections
 from edgedet.runtime.parity.boxes import check_boxes
 from edgedet.runtime.parity.check import compare_detections, probe_image
-from edgedet.runtime.parity.outputs import check_outputs
+from edgedet.runtime.parity.outputs import check_colour_order, check_outputs
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Decode, Selection
 
@@ -148,6 +148,35 @@ def test_queries_may_come_in_any_order_but_must_be_the_same(precision):
     assert problem(their_logits=with_row(logits, 150, (4, -4, -4, -4, -4)))
     assert problem(their_logits=logits[:, [1, 0, 2, 3, 4]])
     assert problem(their_corners=corners + 3)
+
+
+@pytest.mark.parametrize(("precision", "swapped"), [("fp32", 4), ("fp16", 100), ("int8", 150)])
+def test_ranked_queries_may_change_where_proposals_tie_and_nowhere_else(precision, swapped):
+    decode, logits, corners = queries()
+    tied_logits, tied_corners = logits.copy(), corners.copy()
+    tied_logits[-swapped:] = np.random.default_rng(1).normal(-4, 1, (swapped, 5))
+    tied_corners[-swapped:] = corners[-swapped:][::-1]
+
+    def problem(their_logits=tied_logits, their_corners=tied_corners):
+        runs = [[logits, corners]], [[their_logits, their_corners]]
+        return check_outputs(decode, *runs, [(640, 640, 1, 1)], precision, ranked=True)
+
+    assert problem() is None
+    assert problem(their_logits=tied_logits[:, [1, 0, 2, 3, 4]])
+    assert problem(their_logits=tied_logits - 1)
+    assert problem(their_corners=tied_corners + 1.1)
+    assert "elsewhere" in problem(their_corners=tied_corners + 30)
+    lost = tied_corners.copy()
+    lost[0] += 100
+    assert "confident" in problem(their_corners=lost)
+
+
+def test_the_colour_order_is_seen_in_queries_that_came_in_another_order():
+    decode, logits, corners = queries()
+    straight, crossed = [logits, corners], [logits + 0.1, corners]
+    theirs = [[x[::-1] for x in run] for run in (straight, crossed)]
+    assert check_colour_order(decode, [straight, crossed], theirs) is None
+    assert check_colour_order(decode, [straight, crossed], theirs[::-1])
 
 
 def test_finished_boxes_that_grew_about_their_centres_fail():

@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 ENOUGH_BOXES = 50  # With fewer, the boxes are checked again with no score threshold.
+_RANKED_FAMILIES = ("LW-DETR", "RF-DETR")  # See `ranked` in `check_outputs`.
 _TRIANGLE = [(-1, 1), (1, 1), (0, -1)]
 _SQUARE = [(-1, -1), (1, -1), (1, 1), (-1, 1)]
 
@@ -150,7 +151,10 @@ def _require_near_outputs(
     # Generated images lie outside what INT8 was calibrated for, so real ones judge it if they can.
     judged = slice(2 if precision == "int8" and reference.real else 0, None)
     decode = reference.spec.decode
-    problem = check_outputs(decode, expected[judged], actual[judged], geometry[judged], precision)
+    ranked = reference.spec.family.upper().startswith(_RANKED_FAMILIES)
+    problem = check_outputs(
+        decode, expected[judged], actual[judged], geometry[judged], precision, ranked=ranked
+    )
     if problem := problem or check_colour_order(decode, expected[:2], actual[:2]):
         raise ParityError(problem)
 

@@ -29,16 +29,39 @@ class Tolerance:
     # These are for rows that have no fixed place: RoIs, and a transformer's queries.
     roi_iou: float  # The least IoU of a pair.
     lone_rois: float  # The share of rows with no partner, because of ties among the proposals.
+    # The share of ranked queries that such ties may give another proposal. FP16 reaches 0.6 in a
+    # sound model with 300 of them, and a fault in the boxes moves them all.
+    reranked: float
 
 
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(
-        noise=1e-3, rounding=1e-6, score=1e-3, shift=0.02, roi_iou=0.99, lone_rois=0.02
+        noise=1e-3,
+        rounding=1e-6,
+        score=1e-3,
+        shift=0.02,
+        roi_iou=0.99,
+        lone_rois=0.02,
+        reranked=0.05,
     ),
     "fp16": Tolerance(
-        noise=0.05, rounding=1e-3, score=0.05, shift=0.25, roi_iou=0.9, lone_rois=0.15
+        noise=0.05,
+        rounding=1e-3,
+        score=0.05,
+        shift=0.25,
+        roi_iou=0.9,
+        lone_rois=0.15,
+        reranked=0.9,
     ),
-    "int8": Tolerance(noise=0.5, rounding=1e-2, score=0.4, shift=1.0, roi_iou=0.7, lone_rois=0.35),
+    "int8": Tolerance(
+        noise=0.5,
+        rounding=1e-2,
+        score=0.4,
+        shift=1.0,
+        roi_iou=0.7,
+        lone_rois=0.35,
+        reranked=0.98,
+    ),
 }
 _BEST_BOXES = 200  # Of each image, for measuring a shift.
 # RoIAlign picks its level and its number of samples by a RoI's size, and a cascade moves a RoI by
@@ -54,6 +77,7 @@ CONFIDENT = 0.5
 _WITNESSES = 3  # An object that this many RoIs have found is not lost by a tie among them.
 _SAME_OBJECT, _NEARBY = 0.7, 0.5  # The IoUs of boxes that agree on an object, and that lie on it.
 _MOST_QUERIES = 2000  # A head with more rows is dense, and its rows keep their places.
+_SAME_PROPOSAL = 0.25  # A ranked query whose box moves by more of a side has another proposal.
 _SMALLEST_SIDE = 16.0  # Pixels. Rounding moves a smaller box as far as it moves one of this side.
 _SIGMOID_ERROR = 1e-6  # Of a probability, where a runtime approximates the sigmoid.
 _CLEARLY_NEARER = 0.7  # The ratio of two distances, which is at least 1 for a sound model.
@@ -72,10 +96,16 @@ def check_outputs(
     actual: Sequence[Outputs],
     geometry: Sequence[Geometry],
     precision: Precision,
+    *,
+    ranked: bool = False,
 ) -> str | None:
     """Say how `actual` differs from `expected`, or return None if rounding explains it.
 
     The three sequences have one entry for each image.
+
+    Args:
+        ranked: Whether each row has learned weights of its own, and takes the proposal of its
+            rank. Two proposals that nearly tie then change both their rows entirely.
     """
     for ours, theirs in zip(expected, actual, strict=True):
         for name, wanted, found in zip(decode.tensors, ours, theirs, strict=True):
@@ -83,7 +113,8 @@ def check_outputs(
                 return f"its {name} have the shape {found.shape}, not {wanted.shape}"
             if not (np.isfinite(wanted).all() and np.isfinite(found).all()):
                 return f"its {name} are not finite"
-    for measure in measure_outputs(decode, expected, actual, geometry, TOLERANCES[precision]):
+    measure_all = _measure_ranked if ranked and _has_queries(decode) else measure_outputs
+    for measure in measure_all(decode, expected, actual, geometry, TOLERANCES[precision]):
         if not measure.value <= measure.limit:
             limit = f"{precision.upper()} allows {measure.limit:.3g}"
             return f"{measure.subject} is {measure.value:.3g}, and {limit}"
@@ -123,6 +154,45 @@ def measure_outputs(
         ]
         expected, actual = zip(*pairs, strict=True)
         decode = replace(decode, rows=(len(expected[0][0]),))
+    yield from _measure_paired(decode, expected, actual, geometry, tolerance)
+
+
+def _measure_ranked(
+    decode: Decode,
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    geometry: Sequence[Geometry],
+    tolerance: Tolerance,
+) -> Iterator[Measure]:
+    """Judge the rows that kept their proposals closely, and the others by the objects found."""
+    for ours, theirs, row in zip(expected, actual, geometry, strict=True):
+        kept = (np.abs(theirs[1] - ours[1]) / _sides(ours[1])).max(axis=1) <= _SAME_PROPOSAL
+        subject = "the share of its queries whose boxes are elsewhere"
+        limit = min(tolerance.reranked + _SPARE_ROIS / len(kept), 1 - 1 / len(kept))
+        yield Measure("lone", float(1 - kept.mean()), limit, subject)
+        limits = tolerance
+        if not kept.all():
+            for first, second in ((ours, theirs), (theirs, ours)):
+                mine = _unclipped(decode, CONFIDENT, _BEST_BOXES).candidates(first, row)
+                loss = (mine.scores - _best_nearby(decode, mine, second, row)).max(initial=0)
+                subject = "the change in a confident object's score"
+                yield Measure("object", float(loss), TOLERANCES["int8"].score, subject)
+            # Queries attend to each other, so the changed ones disturb the rest a little.
+            limits = max(tolerance, TOLERANCES["fp16"], key=lambda allowed: allowed.noise)
+        if kept.any():
+            wanted, found = ([x[kept] for x in run] for run in (ours, theirs))
+            rules = replace(decode, rows=(int(kept.sum()),))
+            yield from _measure_paired(rules, [wanted], [found], [row], limits)
+
+
+def _measure_paired(
+    decode: Decode,
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    geometry: Sequence[Geometry],
+    tolerance: Tolerance,
+) -> Iterator[Measure]:
+    """Measure two runs whose rows are in one order."""
     if not any(len(ours[0]) for ours in expected):
         return
     yield from _noise(decode, expected, actual, tolerance)
@@ -413,6 +483,8 @@ def _without_jumps(ours: Outputs, theirs: Outputs) -> tuple[Outputs, Outputs]:
 
 
 def _distance(decode: Decode, ours: Outputs, theirs: Outputs) -> float:
+    if _has_queries(decode):  # Sorted scores do not depend on the rows' order.
+        return float(np.abs(np.sort(ours[0], axis=0) - np.sort(theirs[0], axis=0)).mean())
     if decode.boxes != "roi_deltas":
         return float(np.abs(ours[0] - theirs[0]).mean())
     rois, others = _real_rows(ours)[2], _real_rows(theirs)[2]
