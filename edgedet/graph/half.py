@@ -124,7 +124,7 @@ class _HalfConverter:
             self._cast(f"{output}.uncast", output, gives_half)
 
     def _adds_attention_mask(self, node: NodeProto) -> bool:
-        """Whether a node adds FP32 values to FP16 scores, which go through a softmax to a MatMul."""
+        """Whether a node adds FP32 values to the FP16 scores of an attention layer."""
         if node.op_type != "Add" or is_fp32(node) or node.output[0] in self._decoding:
             return False
         softmax = self._index.only_reader(node.output[0], "Softmax")
