@@ -11,7 +11,11 @@ from edgedet.cli.options import add_device
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a plan, ONNX or TorchScript file")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a plan, ONNX or TorchScript file, or a name from `edgedet models`",
+    )
     add(
         "sources",
         metavar="SOURCE",
@@ -28,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--score-thr", metavar="T", help=text)
     add("--classes", metavar="A,B", help="keep only these classes")
     add_device(parser)
+    text = "what runs an ONNX file (default: $EDGEDET_BACKEND, or else auto)"
+    add("--backend", choices=("auto", "openvino", "onnxruntime"), help=text)
     add("--max-frames", metavar="N", type=int, help="stop after this many frames")
     add("--fps", metavar="N", type=float, help="look at N frames a second")
 
@@ -59,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         score_thr=args.score_thr,
         classes=args.classes,
         device=args.device,
+        backend=args.backend,
         max_frames=args.max_frames,
         fps=args.fps,
         track=args.track,

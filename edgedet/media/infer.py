@@ -31,6 +31,7 @@ from edgedet.pipeline.protocols import Event, FrameResult, Sink, Stage
 from edgedet.pipeline.runner import Pipeline
 from edgedet.pipeline.stages import Detect
 from edgedet.pipeline.track import Choose, Track
+from edgedet.resolve import resolve_model
 from edgedet.signals import on_first_signal
 from edgedet.spec import ModelSpec
 from edgedet.terminal import console, progress_bar
@@ -38,6 +39,7 @@ from edgedet.tracking.counter import Anchor, require_anchor
 from edgedet.tracking.counts import Counts
 from edgedet.tracking.geometry import Line, Shape, Shapes, Zone, make_shapes
 from edgedet.tracking.tracker import lowest_useful_score
+from edgedet.zoo import catalog
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +167,7 @@ def infer(
     score_thr: Thresholds | None = None,
     classes: ClassNames | None = None,
     device: Device = "auto",
+    backend: str | None = None,
     max_frames: int | None = None,
     fps: float | None = None,
     track: bool = False,
@@ -179,7 +182,8 @@ def infer(
     On Ctrl-C or SIGTERM the outputs are finished first, and then the signal takes its usual course.
 
     Args:
-        model: A plan, ONNX or TorchScript file, or an open `Detector`, which stays open.
+        model: A plan, ONNX or TorchScript file, a name from `edgedet models`, or an open
+            `Detector`, which stays open.
         source: A video, image, folder, camera or stream, or a list of them.
         output: An annotated video or image, or a folder for one of each source.
         json_path: A file with one JSON line for each frame, or "-" for stdout.
@@ -187,7 +191,7 @@ def infer(
             or else 0.3. Also by class: "0.4,car=0.6" or {"*": 0.4, "car": 0.6}. Tracks start
             from this score, and lower ones continue them.
         classes: The names of the classes to keep. By default, all.
-        device: As in `Detector`.
+        device, backend: As in `Detector`.
         max_frames: Stop after this many frames, counted over all sources.
         fps: Look at this many frames a second of each source.
         track: Give each object an id. `lines` and `zones` imply it.
@@ -211,9 +215,10 @@ def infer(
     track = track or bool(shapes)
     if max_frames is not None and max_frames < 1:
         raise EdgedetError(f"The number of frames must be at least 1, not {max_frames}.")
-    if isinstance(model, str) and not os.path.exists(model):  # It may be a misplaced address.
-        raise EdgedetError(
-            f"The model {redact(model)} does not exist. Give the model file, then the source."
+    if isinstance(model, str) and not (os.path.exists(model) or catalog.find(model)):
+        raise EdgedetError(  # It may be a misplaced address.
+            f"The model {redact(model)} does not exist. Give the model file, then the source.\n"
+            + catalog.name_advice(model)
         )
 
     with ExitStack() as stack:
@@ -221,13 +226,16 @@ def infer(
         model_path = model.path if isinstance(model, Detector) else model
         targets = plan_outputs(output, json_path, opened.inputs, model_path, events_path)
         require_shapes_fit(shapes, opened.inputs)
+        if not isinstance(model, Detector):
+            model = resolve_model(model, device=str(device))
         spec = model.spec if isinstance(model, Detector) else read_spec(model)
         wanted = BoxFilter(
             spec.classes, classes=classes, score_thr=score_thr, default=spec.threshold
         )
         lowest = float(lowest_useful_score(wanted.lowest)) if track else wanted.lowest
         if not isinstance(model, Detector):
-            model = stack.enter_context(Detector(model, score_thr=lowest, device=device))
+            model = Detector(model, score_thr=lowest, device=device, backend=backend)
+            stack.enter_context(model)
         elif track and (model.score_thr or 0) > lowest:
             log.warning("This Detector drops the weak boxes that continue tracks: omit score_thr.")
 

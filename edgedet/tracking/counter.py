@@ -119,11 +119,9 @@ class Counter:
         self._class_names.update(zip(ids, found.names, strict=True))
         if new:  # It may have crossed a line before it was confirmed.
             new_ids, boxes = [ids[row] for row in new], tracked.first_boxes[new]
-            lines = [each for each in self._watchers.values() if isinstance(each, LineWatcher)]
-            events += self._see(self._sightings(moment, new_ids, boxes, frame_size), lines)
+            events += self._see(moment, new_ids, boxes, frame_size)
         if ids and self._watchers:
-            seen = self._sightings(moment, ids, found.boxes, frame_size)
-            events += self._see(seen, self._watchers.values())
+            events += self._see(moment, ids, found.boxes, frame_size)
         return events
 
     def finish(self) -> list[dict[str, Any]]:
@@ -136,17 +134,14 @@ class Counter:
         for shape in shapes:
             shape.require_inside(*frame_size, self._source or "the source")
 
-    def _sightings(
+    def _see(
         self, moment: Moment, ids: list[int], boxes: np.ndarray, frame_size: tuple[int, int]
-    ) -> Sightings:
+    ) -> list[dict[str, Any]]:
         points, extents = anchor_points(boxes, frame_size, self._anchor)
-        return Sightings(
+        seen = Sightings(
             moment=moment, ids=ids, points=points, extents=extents, frame_size=frame_size
         )
-
-    def _see(
-        self, seen: Sightings, watchers: Iterable[LineWatcher | ZoneWatcher]
-    ) -> list[dict[str, Any]]:
+        watchers = self._watchers.values()
         return self._record([each for watcher in watchers for each in watcher.see(seen)])
 
     def _end(

@@ -20,12 +20,14 @@ DEFAULT_SCORE_THR = 0.5
 DEFAULT_LOST_AFTER = 1.5  # Seconds.
 _LOW_SCORE = 0.1  # Boxes from here up may continue a track,
 _LOW_SHARE = 0.5  # or from this share of the threshold, if that is lower.
-_SCORE_WEIGHT = 5.0  # The log odds of a match rise by this times the logarithm of the score.
+_SCORE_WEIGHT = 5.0  # The log odds of a match rise by this times the logarithm of the score,
+_LEAST_TRUST = 0.25  # which counts as no less than this share of a sure one.
 _WEAK_BOX = 1.5  # They fall by this for a box below the threshold,
 _OTHER_CLASS = 3.0  # for a box of another class,
 _UNCONFIRMED = 2.0  # and for a track that may be a false alarm.
 _OVERLAP = 0.3  # The IoU at which a box goes to a free track and starts no new one,
-_RECENT_S = 0.6  # if the track was seen this recently.
+_RECENT_S = 0.6  # if the track was seen this recently,
+_TOUCHING = 0.1  # and no other track has even this IoU with the box.
 _CONFIRMING_HITS = 2
 _UNCONFIRMED_MISSES = 3  # Frames in a row that end a track which has no id yet.
 _SLOW_SOURCE_FRAMES = 2.5  # However slow the source, a track outlives one missed frame.
@@ -200,17 +202,24 @@ class Tracker:
 
         spare = (strong & (track_of_box < 0)).nonzero()[0]
         if len(spare):
+            # A weak box, often a part of the object, gives its track up to a strong one.
+            held = tracks[strong[matched]]
+            tracks, late = self._match_overlaps(seen[:, spare], labels[spare], held)
+            for track, box in zip(tracks.tolist(), spare[late].tolist(), strict=True):
+                track_of_box[track_of_box == track] = -1
+                track_of_box[box] = track
+            spare = spare[track_of_box[spare] < 0]
+        if len(spare):
             thresholds = self._thresholds[labels[spare]]
             spare = without_duplicates(spare, boxes, scores, thresholds, tracked=track_of_box >= 0)
-        for second_chance in (self._match_overlaps, self._match_leaps):
-            if len(spare):
-                free = np.ones(len(self._tracks), bool)
-                free[tracks] = False
-                late_tracks, late = second_chance(seen[:, spare], labels[spare], free)
-                track_of_box[spare[late]] = late_tracks
-                matched = (track_of_box >= 0).nonzero()[0]
-                tracks, spare = track_of_box[matched], spare[track_of_box[spare] < 0]
+        if len(spare):
+            held = track_of_box[track_of_box >= 0]
+            tracks, late = self._match_leaps(seen[:, spare], labels[spare], held)
+            track_of_box[spare[late]] = tracks
+            spare = spare[track_of_box[spare] < 0]
 
+        matched = (track_of_box >= 0).nonzero()[0]
+        tracks = track_of_box[matched]
         self._motion.correct(tracks, seen.take(matched, axis=1), scores[matched])
         self._tracks["hits"][tracks] += 1
         self._tracks["last_time"][tracks] = self._time
@@ -229,36 +238,41 @@ class Tracker:
         tracks, boxes, odds = likely_pairs(self._motion.coordinates, self._motion.spread(), seen)
         unconfirmed = (self._tracks["id"] == NO_ID)[tracks]
         weak = ~strong[boxes]
-        odds += np.log(np.maximum(scores, 1e-6))[boxes] * _SCORE_WEIGHT
+        # Models differ in how high they score, so a score is taken against the threshold.
+        sure_score = np.clip(2 * self._thresholds[labels], 1e-6, 1)
+        odds += np.log((scores / sure_score).clip(_LEAST_TRUST, 1))[boxes] * _SCORE_WEIGHT
         odds -= weak * _WEAK_BOX + unconfirmed * _UNCONFIRMED
         odds -= (self._tracks["label"][tracks] != labels[boxes]) * _OTHER_CLASS
         odds[weak & unconfirmed] = 0
         return assign(tracks, boxes, odds)
 
     def _match_overlaps(
-        self, seen: np.ndarray, labels: np.ndarray, free: np.ndarray
+        self, seen: np.ndarray, labels: np.ndarray, held: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Pair left-over boxes with the (T,) `free` tracks that they overlap.
+        """Pair left-over boxes with the tracks that they overlap, other than the `held` ones.
 
         An object that turns or stoops defies its filter, but is likelier than a new one just there.
+        In a crowd that does not hold.
         """
-        recent = (free & (self._tracks["last_time"] >= self._time - _RECENT_S)).nonzero()[0]
-        if not len(recent):
-            return recent, recent
-        overlaps = pairwise_iou(to_boxes(self._motion.coordinates[:, recent]), to_boxes(seen))
-        same_class = self._tracks["label"][recent, None] == labels
-        tracks, boxes = (same_class & (overlaps > _OVERLAP)).nonzero()
+        overlaps = pairwise_iou(to_boxes(self._motion.coordinates), to_boxes(seen))
+        alone = (overlaps > _TOUCHING).sum(axis=0) == 1
+        just_seen = self._tracks["last_frame"] == self._frame - 1
+        recent = just_seen | (self._tracks["last_time"] >= self._time - _RECENT_S)
+        recent[held] = False
+        same_class = self._tracks["label"][:, None] == labels
+        tracks, boxes = ((overlaps > _OVERLAP) & alone & recent[:, None] & same_class).nonzero()
         tracks, boxes = assign(tracks, boxes, overlaps[tracks, boxes])
-        self._motion.loosen(recent[tracks])
-        return recent[tracks], boxes
+        self._motion.loosen(tracks)
+        return tracks, boxes
 
     def _match_leaps(
-        self, seen: np.ndarray, labels: np.ndarray, free: np.ndarray
+        self, seen: np.ndarray, labels: np.ndarray, held: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Pair left-over boxes with left-over tracks that have no velocity to predict from."""
         records = self._tracks
         recent = records["last_frame"] >= self._frame - _UNCONFIRMED_MISSES
-        young = (free & recent & (records["hits"] == 1)).nonzero()[0]
+        recent[held] = False
+        young = (recent & (records["hits"] == 1)).nonzero()[0]
         if not len(young):
             return young, young
         tracks, boxes, gains = leaping_pairs(self._motion.coordinates[:, young], seen)

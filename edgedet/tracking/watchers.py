@@ -6,7 +6,8 @@ So jitter counts nothing. An event still has the frame and time at which the bor
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from edgedet.tracking.geometry import Line, Zone
 
 _MARGIN = 0.25  # Of a box's extent. Several times a detector's jitter.
 _NARROW_ZONE_MARGIN = 0.25  # Of a zone's thickness, so that a large box can enter a small zone.
+_STEP_PARTS = 32  # A long step between two boxes is followed in this many parts.
 _SETTLED_S = 1.0  # A track that stays inside a zone this long has entered, however near the border.
 
 
@@ -23,6 +25,15 @@ class Moment(NamedTuple):
     frame: int
     time: float
     utc: float | None = None  # Seconds since 1970, for a live source.
+
+    def towards(self, later: Moment, share: float) -> Moment:
+        """Return the moment that is `share` of the way to `later`."""
+        seconds = share * (later.time - self.time)
+        return Moment(
+            frame=round(self.frame + share * (later.frame - self.frame)),
+            time=self.time + seconds,
+            utc=None if self.utc is None else self.utc + seconds,
+        )
 
 
 class Sightings(NamedTuple):
@@ -113,12 +124,21 @@ class _Visit:
     left: Moment | None = None  # Since when it is outside, but not yet clear of the border.
 
 
+class _Place(NamedTuple):
+    """Where a track was seen, and how deep in the zone that is."""
+
+    point: list[float]
+    depth: float
+    moment: Moment
+
+
 class ZoneWatcher:
     """Reports the tracks that enter and exit `shape`. Every "enter" gets its "exit"."""
 
     def __init__(self, zone: Zone) -> None:
         self.shape = zone
         self._visits: dict[int, _Visit] = {}
+        self._places: dict[int, _Place] = {}
 
     @property
     def occupants(self) -> int:
@@ -127,26 +147,52 @@ class ZoneWatcher:
     def see(self, seen: Sightings) -> Iterator[Happening]:
         depths = self.shape.depth(seen.points, seen.frame_size).tolist()
         margins = (_MARGIN * seen.extents.min(axis=1)).tolist()
-        deep_enough = _NARROW_ZONE_MARGIN * self.shape.thickness
-        now = seen.moment
-        for id_, depth, margin in zip(seen.ids, depths, margins, strict=True):
-            visit = self._visits.get(id_)
-            if depth >= 0:
-                if visit is None:
-                    visit = self._visits[id_] = _Visit(began=now, last_seen=now)
-                visit.last_seen, visit.left = now, None
-                if not visit.entered and (
-                    depth > min(margin, deep_enough) or now.time - visit.began.time >= _SETTLED_S
-                ):
-                    visit.entered = True
-                    yield Happening(event="enter", name=self.shape.name, id=id_, moment=visit.began)
-            elif visit is not None:
-                visit.left = visit.left or now
-                if not visit.entered or depth < -margin:
-                    yield from self.end(id_)
+        for id_, point, depth, margin in zip(
+            seen.ids, seen.points.tolist(), depths, margins, strict=True
+        ):
+            place = _Place(point=point, depth=depth, moment=seen.moment)
+            if last := self._places.get(id_):
+                for moment, depth_then in self._between(last, place, margin, seen.frame_size):
+                    yield from self._move(id_, depth_then, margin, moment)
+            self._places[id_] = place
+            if depth >= 0 or id_ in self._visits:
+                yield from self._move(id_, depth, margin, seen.moment)
 
     def end(self, id_: int) -> Iterator[Happening]:
-        """Forget a track, and close its visit at the time when it left or was last seen."""
+        """Forget a track, and close its visit."""
+        self._places.pop(id_, None)
+        return self._close(id_)
+
+    def _between(
+        self, last: _Place, now: _Place, margin: float, frame_size: tuple[int, int]
+    ) -> Iterable[tuple[Moment, float]]:
+        """Return moments and depths along a step so long that it may hide a visit, or a gap."""
+        if math.dist(last.point, now.point) <= abs(last.depth) + abs(now.depth) + margin:
+            return ()
+        shares = np.arange(1, _STEP_PARTS) / _STEP_PARTS
+        points = last.point + shares[:, None] * np.subtract(now.point, last.point)
+        moments = [last.moment.towards(now.moment, share) for share in shares.tolist()]
+        return zip(moments, self.shape.depth(points, frame_size).tolist(), strict=True)
+
+    def _move(self, id_: int, depth: float, margin: float, now: Moment) -> Iterator[Happening]:
+        visit = self._visits.get(id_)
+        if depth >= 0:
+            if visit is None:
+                visit = self._visits[id_] = _Visit(began=now, last_seen=now)
+            visit.last_seen, visit.left = now, None
+            if not visit.entered and (
+                depth > min(margin, _NARROW_ZONE_MARGIN * self.shape.thickness)
+                or now.time - visit.began.time >= _SETTLED_S
+            ):
+                visit.entered = True
+                yield Happening(event="enter", name=self.shape.name, id=id_, moment=visit.began)
+        elif visit is not None:
+            visit.left = visit.left or now
+            if not visit.entered or depth < -margin:
+                yield from self._close(id_)
+
+    def _close(self, id_: int) -> Iterator[Happening]:
+        """End a track's visit, at the time when it left or was last seen."""
         visit = self._visits.pop(id_, None)
         if visit and visit.entered:
             moment = visit.left or visit.last_seen
