@@ -17,7 +17,7 @@ from edgedet.openvino_setup import load_openvino
 from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.runtime.letterbox import resized_bgr
-from edgedet.runtime.openvino_compile import compile_file, int8_saturates, takes_bytes
+from edgedet.runtime.openvino_compile import ROW_MARGIN, compile_file, int8_saturates, takes_bytes
 from edgedet.spec import ModelSpec
 
 # The end of a kernel's name, such as "brgconv_avx512_i8", is the type that it computes in.
@@ -62,8 +62,13 @@ class OpenVinoBackend(CpuBackend):
         for buffer in inputs.values():
             buffer.fill(1)  # Slots that no image fills must hold a valid geometry too.
         self._geometry = inputs.get("geometry", np.ones_like(self._geometry))
-        self._images = inputs["pixels" if takes_bytes(self.spec.preprocess) else "images"]
-        self._inside = inputs.get("inside")
+        self._inside: np.ndarray | None = None
+        if takes_bytes(self.spec.preprocess):
+            shape = (self.spec.batch, *self.spec.preprocess.canvas, 3)
+            self._images = inputs["pixels"][..., ROW_MARGIN:-ROW_MARGIN].reshape(shape)
+            self._inside = inputs["inside"].reshape(shape)
+        else:
+            self._images = inputs["images"]
         self._sizes: dict[int, tuple[int, int]] = {}  # Of the last image in each slot.
 
     def _load(self, images: Sequence[Any]) -> None:
@@ -79,7 +84,7 @@ class OpenVinoBackend(CpuBackend):
             self._images[slot][area] = resized
             if self._sizes.get(slot) != size:
                 self._inside[slot] = 0
-                self._inside[slot, 0][area] = 1
+                self._inside[slot][area] = 1
                 self._geometry[slot] = preprocess.geometry(*size)
                 self._sizes[slot] = size
 

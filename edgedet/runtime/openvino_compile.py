@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -18,8 +19,9 @@ from edgedet.formats.model_file import uses_plugins
 from edgedet.openvino_setup import load_openvino
 from edgedet.spec import ModelSpec, Preprocess
 
+ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`.
 _CACHE = "openvino"
-_CACHE_FORMAT = 2  # Raise it when the same file compiles to another graph.
+_CACHE_FORMAT = 3  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -44,8 +46,8 @@ def compile_file(
 ) -> Any:
     """Return OpenVINO's `CompiledModel` of a file. It computes in FP32, and in INT8 where told to.
 
-    If `takes_bytes`, the input `images` gives way to `pixels`, (B, H, W, 3) uint8 BGR, and
-    `inside`, (B, 1, H, W) float32, which is 1 on the image and 0 on its padding.
+    If `takes_bytes`, the input `images` gives way to two of uint8: `pixels`, (B, H, W * 3) BGR
+    with `ROW_MARGIN`, and `inside`, (B, H, W * 3), which is 1 on the image and 0 on its padding.
 
     Args:
         threads: For all streams together. 0 leaves the number to OpenVINO.
@@ -127,26 +129,41 @@ def _read(content: bytes, spec: ModelSpec) -> Any:
 
 
 def _with_byte_input(model: Any, spec: ModelSpec) -> Any:
-    """Put normalising and padding in front of the network, where they cost almost nothing."""
+    """Put normalising and padding in front of the network, where they cost almost nothing.
+
+    All steps work on whole rows of bytes, so they fuse into one vector loop, and the convolutions
+    want their channels last anyway. With an axis of 3 channels it takes five times as long.
+    """
     openvino, preprocess = load_openvino(), spec.preprocess
     op = openvino.opset13
     height, width = preprocess.canvas
     images = model.input("images").get_node()
     if list(images.shape) != [spec.batch, 3, height, width]:
         raise RuntimeError("its input does not match its spec")
-    pixels = op.parameter([spec.batch, height, width, 3], np.uint8, name="pixels")
-    inside = op.parameter([spec.batch, 1, height, width], np.float32, name="inside")
-    mean, std, pad = (
-        np.array(values, np.float32).reshape(1, 3, 1, 1)
-        for values in (preprocess.mean, preprocess.std, preprocess.pad)
-    )
-    planes = op.transpose(pixels, np.array([0, 3, 1, 2]))
-    if preprocess.rgb:
-        planes = op.gather(planes, np.array([2, 1, 0]), np.array(1))
-    normalised = op.divide(op.subtract(op.convert(planes, "f32"), mean), std)
-    padded = op.multiply(normalised, inside)
-    if pad.any():
-        padded = op.add(padded, op.multiply(op.subtract(np.float32(1), inside), pad))
+    row = width * 3
+    pixels = op.parameter([spec.batch, height, row + 2 * ROW_MARGIN], np.uint8, name="pixels")
+    inside = op.parameter([spec.batch, height, row], np.uint8, name="inside")
+
+    def shifted(by: int) -> Any:
+        start = ROW_MARGIN + by
+        return op.convert(op.slice(pixels, [start], [start + row], [1], [2]), "f32")
+
+    def each_pixel(values: Sequence[float]) -> np.ndarray:
+        return np.tile(np.array(values, np.float32), (1, 1, width))
+
+    values = shifted(0)
+    if preprocess.rgb:  # Red comes from two bytes further on, and blue from two bytes back.
+        values = op.multiply(values, each_pixel((0, 1, 0)))
+        values = op.add(values, op.multiply(shifted(2), each_pixel((1, 0, 0))))
+        values = op.add(values, op.multiply(shifted(-2), each_pixel((0, 0, 1))))
+    values = op.divide(op.subtract(values, each_pixel(preprocess.mean)), each_pixel(preprocess.std))
+    mask = op.convert(inside, "f32")
+    values = op.multiply(values, mask)
+    if any(preprocess.pad):
+        outside = op.subtract(np.float32(1), mask)
+        values = op.add(values, op.multiply(outside, each_pixel(preprocess.pad)))
+    values = op.reshape(values, [spec.batch, height, width, 3], special_zero=False)
+    padded = op.transpose(values, [0, 3, 1, 2])
     for reader in images.output(0).get_target_inputs():
         reader.replace_source_output(padded.output(0))
     for parameter in (pixels, inside):

@@ -14,6 +14,7 @@ from edgedet.spec import Decode
 
 # With this many times `nms_pre` values above the threshold, a sample of them raises it first.
 _CROWDED = 64
+_FEW_VALUES = 100_000  # A pass over this many costs less than the calls for one level.
 
 
 class Candidates(NamedTuple):
@@ -32,6 +33,8 @@ class Postprocessor:
     def __init__(self, decode: Decode) -> None:
         self.decode = decode
         self._anchors = grid_anchors(decode.levels) if decode.levels else None
+        threshold = decode.selection.score_thr
+        self._floor = logit_floor(threshold) if decode.scores == "logits" else threshold
 
     def __call__(
         self, outputs: Sequence[np.ndarray], geometry: Sequence[float] | np.ndarray
@@ -99,6 +102,8 @@ class Postprocessor:
         """
         selection, classes = self.decode.selection, self.decode.num_classes
         values = values.reshape(-1, classes)
+        if values.size <= _FEW_VALUES and self._all_fit(values):
+            starts = starts[[0, -1]]  # `nms_pre` cuts no level, so one pass serves them all.
         chosen = []
         for start, end in pairwise(starts.tolist()):
             level = values[start:end]
@@ -111,14 +116,20 @@ class Postprocessor:
         indices, level_scores = zip(*chosen, strict=True)
         return np.concatenate(indices), np.concatenate(level_scores)
 
+    def _all_fit(self, values: np.ndarray) -> bool:
+        limit = self.decode.selection.nms_pre
+        return limit is None or np.count_nonzero(_may_exceed(values, self._floor)) <= limit
+
     def _shortlist(self, level: np.ndarray) -> np.ndarray:
         """Return flat, rising indices into (n, C) values: all that can be chosen, and few more."""
         selection, values = self.decode.selection, level.reshape(-1)
         threshold, limit = selection.score_thr, selection.nms_pre
         are_logits = self.decode.scores == "logits"
-        passed = _may_exceed(values, logit_floor(threshold) if are_logits else threshold)
+        passed = _may_exceed(values, self._floor)
         if selection.best_class_only:
-            rows = np.flatnonzero(passed.reshape(level.shape).any(axis=1))
+            has_one = np.zeros(len(level), bool)  # Much faster than `any` along short rows.
+            has_one[np.flatnonzero(passed) // level.shape[1]] = True
+            rows = np.flatnonzero(has_one)
             ranked = np.fmax(level[rows].astype(np.float32), -np.inf)  # NaN ranks last.
             return rows * level.shape[1] + ranked.argmax(axis=1)
 
