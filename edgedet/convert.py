@@ -27,6 +27,7 @@ from edgedet.formats.model_file import damaged
 from edgedet.formats.names import COCO, COCO_BY_ID, choose_columns, column_names
 from edgedet.graph.cures import cure
 from edgedet.graph.layouts.find import find_head
+from edgedet.graph.layouts.focus import fuse_focus
 from edgedet.graph.layouts.head import Head, end_at_head
 from edgedet.graph.layouts.static import Feeds, make_static, tensor_reader, tidy
 from edgedet.graph.nodes import with_opset, with_spec
@@ -84,7 +85,7 @@ def convert(
         columns = choose_columns(names, classes)
         graph = with_opset(end_at_head(static, head, size, columns))
         # A newer opset takes as constants what an older one had as attributes.
-        graph = cure(make_static(graph, "images", {"images": probe[image]}))
+        graph = cure(fuse_focus(make_static(graph, "images", {"images": probe[image]})))
         spec = ModelSpec(
             classes=tuple(names[column] for column in columns),
             family=foreign.FAMILIES[head.layout],

@@ -21,6 +21,8 @@ def yolo_error(path: PathLike, kind: str) -> EdgedetError:
     """Return the error for a YOLO tool's file. `kind` is "checkpoint" or "config"."""
     return EdgedetError(
         f"{path} is a YOLO {kind}, and edgedet has no YOLO network.\n"
+        "Export it to ONNX with its own tool, as in `yolo export model=FILE format=onnx`, and "
+        "give edgedet that file.\n"
         "Its dataset can be used as it is: `edgedet train retinanet-nano --data DATASET`."
     )
 

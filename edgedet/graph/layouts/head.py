@@ -14,7 +14,7 @@ from onnx import ModelProto
 from onnx.shape_inference import infer_shapes
 
 from edgedet.formats.foreign import Layout
-from edgedet.graph.edit import GraphEditor
+from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.layouts.static import Feeds
 from edgedet.spec import Selection, Size
 
@@ -43,6 +43,11 @@ class Columns:
         axis, part = 1 if self.transposed else 2, self.tensor
         if self.stop - self.start < op.index.shape(self.tensor)[axis]:
             part = op.slice(part, axis, self.start, self.stop)
+        elif self.transposed and (maps := _level_maps(op.index, part)):
+            # Runtimes hold a convolution's result with its channels last, so this moves nothing.
+            shape = [op.index.shape(part)[0], -1, self.stop]
+            levels = [op("Reshape", op("Transpose", x, perm=[0, 2, 3, 1]), shape) for x in maps]
+            return op("Concat", *levels, axis=1)
         return op("Transpose", part, perm=[0, 2, 1]) if self.transposed else part
 
 
@@ -100,6 +105,17 @@ class Head:
             cells, strides = grid_cells(size, self.strides)
             centres, sides = (centres + cells) * strides, np.exp(sides) * strides
         return np.concatenate([centres - sides / 2, centres + sides / 2], axis=-1)
+
+
+def _level_maps(index: GraphIndex, tensor: str) -> list[str]:
+    """Return the (B, C, H, W) maps that are flattened and joined into (B, C, N), or none."""
+    join = index.made_by(tensor, "Concat")
+    if join is None or attributes(join)["axis"] % 3 != 2:
+        return []
+    maps = [node.input[0] for name in join.input if (node := index.made_by(name, "Reshape"))]
+    shapes = [index.shape(name) for name in maps]
+    are_maps = all(len(shape) == 4 and shape[:2] == index.shape(tensor)[:2] for shape in shapes)
+    return maps if are_maps and len(maps) == len(join.input) else []
 
 
 def grid_cells(size: Size, strides: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from graphlib import TopologicalSorter
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -34,7 +35,8 @@ def tensor_reader(model: ModelProto, names: Iterable[str]) -> Callable[[Feeds], 
 
 
 def tidy(model: ModelProto) -> None:
-    """In place, make all that is FP16 FP32, and stop listing weights as inputs."""
+    """In place, make all that is FP16 FP32, order the nodes, and list no weights as inputs."""
+    _sort_nodes(model.graph)
     weights = {tensor.name for tensor in model.graph.initializer}
     for place in reversed(range(len(model.graph.input))):
         if model.graph.input[place].name in weights:
@@ -118,6 +120,17 @@ def _write_branch(op: GraphEditor, node: NodeProto, branch: GraphProto) -> None:
     op.constants.extend(branch.initializer)
     for result, name in zip(branch.output, node.output, strict=True):
         op("Identity", result.name, name=name, label=f"{name}/branch")
+
+
+def _sort_nodes(graph: GraphProto) -> None:
+    """Put each node after those that it reads. FP16 converters leave their casts at the end."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output}
+    needs = [{makers[name] for name in names_read(node) & makers.keys()} for node in graph.node]
+    if all(earlier < place for place, need in enumerate(needs) for earlier in need):
+        return
+    order = list(TopologicalSorter(dict(enumerate(needs))).static_order())
+    graph.node.extend([graph.node[place] for place in order])
+    del graph.node[: len(order)]
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
