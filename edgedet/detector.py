@@ -130,9 +130,12 @@ class Detector:
         # An iterator may fill one array again and again, so its images cannot wait.
         if isinstance(images, (list, tuple)) and len(images) > self.spec.batch:
             overlap = self.overlap()
-            for chunk in chunks:
-                results += overlap.submit(chunk)
-            return results + overlap.drain()
+            try:
+                for chunk in chunks:
+                    results += overlap.submit(chunk)
+            finally:  # After a bad image too, the caller may change the others.
+                results += overlap.drain()
+            return results
         for chunk in chunks:
             with self._exclusive_use():
                 results += self.backend.detect(chunk)

@@ -102,9 +102,10 @@ class Overlap:
         found: list[Detections] = []
         with self._exclusive_use():
             if prefetch := getattr(self._backend, "prefetch", None):
-                prefetch(images)
                 due, self._uploaded = self._uploaded, images
-                found = self._backend.detect(due) if due else []
+                if due:
+                    prefetch(images)
+                    found = self._backend.detect(due)
             elif future := self._lanes.start(images):
                 self._running.append(future)
             else:

@@ -108,4 +108,4 @@ def test_a_back_end_that_uploads_ahead_hears_of_each_batch_one_turn_early():
     overlap = Overlap(backend, Lanes(backend), nullcontext, str.upper)
     answers = [overlap.submit("a"), overlap.submit("b"), overlap.drain(), overlap.drain()]
     assert answers == [[], ["A"], ["B"], []]
-    assert calls == ["upload a", "upload b", "detect a", "detect b"]
+    assert calls == ["upload b", "detect a", "detect b"]

@@ -20,11 +20,11 @@ from benchmarks.bench import Bench
 from benchmarks.command_rows import clip
 from benchmarks.measure import Row, in_turn
 from benchmarks.video_run import SCORE_THR, YOLO_SIZE, Contestant
-from edgedet import Detections, build_plan, export_model
+from edgedet import Detections, build_plan, export_model, read_image, write_image
 from edgedet.formats.model_file import read_spec
 from edgedet.media.sources import sample_frames
-from edgedet.runtime.parity.check import compare_detections
-from edgedet.spec import Precision
+from edgedet.runtime.parity.check import choose_images, compare_detections
+from edgedet.spec import Precision, Preprocess
 
 _SEEDED_YOLO = Path(__file__).parents[2] / "tests" / "support" / "yolo.py"
 _BOXES_PER_IMAGE = 15  # Of seeded weights: as in a street scene.
@@ -43,13 +43,26 @@ class Contest:
         self.folder.mkdir(exist_ok=True)
 
     @cached_property
+    def samples(self) -> Path:
+        """A folder of the images that seeded weights are fitted to, and calibrated on.
+
+        Such weights go wild on anything else, so it also has the images that export checks on.
+        """
+        (folder := self.folder / "samples").mkdir(exist_ok=True)
+        generated = choose_images(Preprocess(size=YOLO_SIZE, canvas=YOLO_SIZE), None)[:2]
+        frames = [frame.image for frame in sample_frames(self.video, 4)]
+        for index, image in enumerate(generated * 2 + frames):
+            write_image(folder / f"{index}.bmp", image)
+        return folder
+
+    @cached_property
     def weights(self) -> Path:
         """Ultralytics' checkpoint, in our folder, since it writes its exports beside it."""
         file = self.folder / "yolo.pt"
         if self._bench.yolo:
             file.write_bytes(self._bench.yolo.read_bytes())
         elif not file.exists():
-            images = [frame.image for frame in sample_frames(self.video, 4)]
+            images = [read_image(path) for path in sorted(self.samples.iterdir())]
             fit = self._seeded["fitted_yolo"]
             fit("yolo26n", images, YOLO_SIZE, boxes_per_image=_BOXES_PER_IMAGE).save(file)
         return file
@@ -69,7 +82,7 @@ class Contest:
             if precision == "int8":
                 options = {"calib": self.video, "table": self.folder / "table.json"}
                 if not self._bench.yolo:  # Seeded weights have no accuracy to protect.
-                    options |= {"max_drop": 100, "calib_images": 16}
+                    options |= {"calib": self.samples, "max_drop": 100}
             export_model(self.their_file("onnx", "yolo.onnx"), file, precision=precision, **options)
         return file
 
