@@ -20,6 +20,8 @@ _DOUBT = 2.0  # At a score of 0, the jitter's variance is greater by this many t
 _WANDER = _variances(centre=0.1, size=0.15)  # Movement that no velocity explains, in a second.
 _ACCELERATION = _variances(centre=0.3, size=0.05)  # The change of velocity in a second.
 _FIRST_VELOCITY = _variances(centre=1.5, size=0.1)  # Of a new track, in a second.
+_CAMERA_WITNESSES = 4  # The fewest tracks whose errors say anything of the camera.
+_CAMERA_SHIFT = 0.05  # Box sizes. A smaller shared error may be jitter.
 _LOOSENING = 4.0  # Times the jitter's variance.
 _ANY_VELOCITY = 1e4  # A variance so large that the next box alone sets the velocity.
 
@@ -78,6 +80,22 @@ class Motion:
         state[_VELOCITY_VARIANCE] -= gains[1] * state[_COVARIANCE]
         state[_VALUE_VARIANCE : _COVARIANCE + 1] *= 1 - gains[0]
         self._state[:, :, tracks] = state
+
+    def follow_camera(self, tracks: np.ndarray, seen: np.ndarray) -> None:
+        """Move all tracks, also unseen ones, by an error that most of `tracks` share.
+
+        A camera that pans or shakes moves all boxes at once. A fixed one gives errors that differ.
+        """
+        count = len(tracks)
+        if count < _CAMERA_WITNESSES:
+            return
+        centres = self._state[_VALUE, :2]
+        errors = np.sort(seen[:2] - centres.take(tracks, axis=1), axis=1)
+        least = _CAMERA_SHIFT * box_sizes(seen).sum() / count
+        quarter = count // 4
+        for centre, error in zip(centres, errors, strict=True):
+            if error[quarter] > least or error[-1 - quarter] < -least:
+                centre += np.median(error)
 
     def loosen(self, tracks: np.ndarray) -> None:
         """Trust the next box more than the past, for tracks that did something unforeseen."""

@@ -220,7 +220,9 @@ class Tracker:
 
         matched = (track_of_box >= 0).nonzero()[0]
         tracks = track_of_box[matched]
-        self._motion.correct(tracks, seen.take(matched, axis=1), scores[matched])
+        continued = seen.take(matched, axis=1)
+        self._motion.follow_camera(tracks, continued)
+        self._motion.correct(tracks, continued, scores[matched])
         self._tracks["hits"][tracks] += 1
         self._tracks["last_time"][tracks] = self._time
         self._tracks["last_frame"][tracks] = self._frame

@@ -73,6 +73,14 @@ def test_objects_that_pass_each_other_keep_their_ids():
     assert ids_of(frames) == [[1, 2]] * 30
 
 
+def test_a_hidden_object_is_found_again_after_the_camera_has_turned():
+    def view(turn, objects):
+        return Detections.join(one(300 * index + turn) for index in range(objects))
+
+    frames = [view(0, 5)] * 8 + [view(turn, 4) for turn in (10, 20, 30, 40, 50, 60, 70)]
+    assert ids_of([*frames, view(70, 5)])[-1] == [1, 2, 3, 4, 5]
+
+
 def test_a_crowd_of_500_gets_about_500_ids():
     tracker = Tracker()
     for index, found in enumerate(crowd(500, 20)):
