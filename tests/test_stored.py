@@ -1,6 +1,7 @@
 """Files of each format version, which every later release must open. Never write them again."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,21 @@ def test_a_calibration_table(tmp_path):
     table = Int8Options(table=STORED / "version1.json")
     result = export_model(*CHECKPOINT, tmp_path / "m.onnx", precision="int8", int8=table)
     assert_stored_boxes(Detector(result.path), 2, 0.05)
+
+
+def test_a_format_2_calibration_table():
+    from support.yolo_like import SPEC, yolo_like_graph
+
+    from edgedet.quantize.api import to_int8
+    from edgedet.quantize.probe import Probe, network_input
+    from edgedet.quantize.table import read_table
+
+    graph, recipe = yolo_like_graph(), read_table(STORED / "version2.json").recipe
+    assert "expand" in recipe.gains and "residual+skip" in recipe.ranges
+    feed = network_input(read_image(STORED / "scene.png"), SPEC)
+    expected = Probe(graph, SPEC, ["logits"])(feed)["logits"]
+    int8 = Probe(to_int8(graph, SPEC, recipe), replace(SPEC, precision="int8"), ["logits"])
+    assert np.abs(int8(feed)["logits"] - expected).mean() < 0.1 * expected.std()
 
 
 def test_a_log():

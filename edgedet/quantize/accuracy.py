@@ -107,8 +107,9 @@ class AccuracyMeter:
     def _detect(self, model: ModelProto, precision: Precision) -> list[Detections]:
         spec = replace(self._spec, precision=precision)
         if self._labels is None:
-            # Which of two near-equal boxes survives NMS is chance, and costs no accuracy.
-            rules = replace(spec.decode.selection, iou_thr=1.0, max_per_img=2 * _COMPARED)
+            # Which of two near-equal boxes or classes survives is chance, and costs no accuracy.
+            rules = replace(spec.decode.selection, iou_thr=1.0, best_class_only=False)
+            rules = replace(rules, max_per_img=2 * _COMPARED)
             spec = replace(spec, decode=replace(spec.decode, selection=rules))
         self._trial_file.write_bytes(with_spec(copy_model(model), spec).SerializeToString())
         # Always this back end, so that a table does not depend on which extras are installed.
