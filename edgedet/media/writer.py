@@ -26,8 +26,9 @@ _TICKS = 120_000  # A second. 23.976, 25, 29.97, 50, 59.94 and 60 frames a secon
 _MAX_GAP_S = 3600  # MP4 holds a frame's duration in 32 bits.
 _MAX_STATED_FPS = 1000  # In the header only. Each frame keeps its own time.
 # The fastest preset, with its two cheapest omissions put back: the filter that hides block edges,
-# and CABAC, which saves a fifth of the bytes. The next preset takes twice as long.
-_X264 = {"preset": "ultrafast", "crf": "23", "x264-params": "deblock=0,0:cabac=1"}
+# and CABAC, which saves a fifth of the bytes. The next preset takes twice as long, and so does rate
+# control, which analyses each frame first. Hence one fixed quantiser.
+_X264 = {"preset": "ultrafast", "qp": "24", "x264-params": "deblock=0,0:cabac=1"}
 _XMP = (
     '<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"><rdf:Description '
     'rdf:about="" xmlns:xmp="http://ns.adobe.com/xap/1.0/" xmp:CreatorTool="{}"/></rdf:RDF>'
