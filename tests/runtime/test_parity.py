@@ -179,6 +179,24 @@ def test_the_colour_order_is_seen_in_queries_that_came_in_another_order():
     assert check_colour_order(decode, [straight, crossed], theirs[::-1])
 
 
+def test_probabilities_are_judged_as_logits_so_one_faint_object_is_no_fault():
+    decode = Decode(
+        num_classes=40, boxes="finished", scores="probabilities", rows=(200,), selection=Selection()
+    )
+    corners = queries()[2]
+    probs = np.exp(np.random.default_rng(0).normal(-11, 1.5, (200, 40)), dtype=np.float32)
+    probs[0, 3] = 0.02
+
+    def problem(factor, where):
+        theirs = probs.copy()
+        theirs[where] *= factor
+        runs = [[probs, corners]], [[theirs, corners]]
+        return check_outputs(decode, *runs, [(640, 640, 1, 1)], "fp16")
+
+    assert problem(1.06, np.s_[0, 3]) is None
+    assert "column 7" in problem(1.5, np.s_[:, 7])
+
+
 def test_finished_boxes_that_grew_about_their_centres_fail():
     decode, logits, corners = queries()
     grown = [logits, corners + np.float32([-4, -4, 4, 4])]

@@ -80,6 +80,7 @@ _MOST_QUERIES = 2000  # A head with more rows is dense, and its rows keep their 
 _SAME_PROPOSAL = 0.25  # A ranked query whose box moves by more of a side has another proposal.
 _SMALLEST_SIDE = 16.0  # Pixels. Rounding moves a smaller box as far as it moves one of this side.
 _SIGMOID_ERROR = 1e-6  # Of a probability, where a runtime approximates the sigmoid.
+_FAINTEST = 1e-4  # Probabilities well under this are all alike.
 _CLEARLY_NEARER = 0.7  # The ratio of two distances, which is at least 1 for a sound model.
 
 
@@ -225,22 +226,32 @@ def _noise(
     for index, name in enumerate(decode.tensors):
         if name in ("rois", "corners"):
             continue
+        pairs = ((x[index], y[index]) for x, y in zip(expected, actual, strict=True))
+        if name == "probs" and decode.boxes != "roi_deltas":
+            name, pairs = "scores' logits", (_as_logits(*pair) for pair in pairs)
         # For each level and column: the count, the sums of the reference's values and of their
         # squares, and the sum of the squared errors. One image at a time keeps the memory small.
-        sums = sum(
-            _level_sums(decode, ours[index], theirs[index])
-            for ours, theirs in zip(expected, actual, strict=True)
-        )
+        sums = sum(_level_sums(decode, *pair) for pair in pairs)
         assert isinstance(sums, np.ndarray)
         # A small block may hardly vary by chance, so its spread counts as at least the whole's.
         least = _moments(sums)[0]
         blocks = {f"in column {k}": sums[:, :, k] for k in range(sums.shape[2])}
         blocks |= {f"of level {k}": sums[:, k] for k in range(len(decode.level_rows))}
-        floor = _SIGMOID_ERROR if name == "probs" and decode.boxes != "roi_deltas" else 0.0
         for place, block in blocks.items():
             spread, size, error = _moments(block)
-            limit = tolerance.noise * max(spread, least) + tolerance.rounding * size + floor
+            limit = tolerance.noise * max(spread, least) + tolerance.rounding * size
             yield Measure("noise", error, limit, f"the error in its {name} {place}")
+
+
+def _as_logits(wanted: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return two runs' probabilities on the scale on which rounding is even noise.
+
+    As probabilities, one faint object would hold all of a column's error.
+    """
+    found = found - np.clip(found - wanted, -_SIGMOID_ERROR, _SIGMOID_ERROR)
+    ours, theirs = (x.astype(np.float64).clip(0, 1) for x in (wanted, found))
+    ours, theirs = (np.log((x + _FAINTEST) / (1 - x + _FAINTEST)) for x in (ours, theirs))
+    return ours, theirs
 
 
 def _corner_noise(
