@@ -104,14 +104,18 @@ class Canvas(Generic[ImageKind]):
         corners = _whole_points(points)
         if corners:
             corners += corners[:1] if closed else ()
-            shape = _shape(corners, width or self.line_width, self.height, self.width, self._grid)
+            # Trails change with each frame, and would push lines and zones out of the cache.
+            make = _kept_shape if closed or len(corners) == 2 else _shape
+            shape = make(corners, width or self.line_width, self.height, self.width, self._grid)
             self._paint(shape, color, 1.0)
 
     def polygon(self, points: ArrayLike, color: Color, *, opacity: float = 1.0) -> None:
         """Fill the area inside (N, 2) points. Below an `opacity` of 1, the image shows through."""
         corners = _whole_points(points)
         if len(corners) > 2:
-            self._paint(_shape(corners, 0, self.height, self.width, self._grid), color, opacity)
+            self._paint(
+                _kept_shape(corners, 0, self.height, self.width, self._grid), color, opacity
+            )
 
     def panel(
         self, lines: Sequence[str], x: float = 0, y: float = 0, *, color: Color = WHITE
@@ -180,7 +184,6 @@ def _whole_points(points: ArrayLike) -> tuple[tuple[int, int], ...]:
     return tuple(map(tuple, whole.tolist()))
 
 
-@lru_cache(maxsize=32)  # Lines and zones are the same in every frame.
 def _shape(
     corners: tuple[tuple[int, int], ...], line: int, height: int, width: int, grid: int
 ) -> dict[int, _Stencil]:
@@ -201,6 +204,9 @@ def _shape(
     else:
         pen.polygon(moved, fill=255)
     return _stencils(np.asarray(mask), top, left, grid)
+
+
+_kept_shape = lru_cache(maxsize=64)(_shape)
 
 
 @lru_cache(maxsize=1024)

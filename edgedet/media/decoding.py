@@ -145,16 +145,17 @@ class VideoDecoder:
     def can_skip(self) -> bool:
         """Whether `decode_if_needed` may be used from here on.
 
-        Not with interlaced H.264, where a packet may hold half a picture. Nor with HEVC, where
-        FFmpeg would also skip pictures that a higher temporal layer refers to.
+        Not with interlaced H.264, where a packet may hold half a picture.
         """
-        is_plain_h264 = self._codec.name == "h264" and not self._interlaced
-        return self._has_pts and self.count > 0 and (is_plain_h264 or self._codec.codec.intra_only)
+        is_h26x = self._codec.name in ("h264", "hevc") and not self._interlaced
+        return self._has_pts and self.count > 0 and (is_h26x or self._codec.codec.intra_only)
 
     def decode_if_needed(self, packet: av.Packet) -> list[Picture]:
         """As `decode`, but leave the packet's own picture out unless others are built on it."""
         if self._codec.codec.intra_only:
             return []
+        if self._codec.name == "hevc":  # FFmpeg would skip what higher temporal layers refer to.
+            return self.decode(packet)
         self._codec.skip_frame = "NONREF"
         try:
             return self.decode(packet)

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from edgedet.detections import Detections
+from edgedet.detections import NO_ID, Detections
 from edgedet.media.canvas import Canvas, Color, ImageKind
 
 _MAX_NAME = 60  # Characters drawn of a class name.
@@ -29,7 +29,7 @@ def add_detections(canvas: Canvas[ImageKind], detections: Detections) -> None:
         canvas.box(boxes[row], class_color(labels[row]))
     for row in worst_first:  # After the boxes, so that no line crosses a name.
         words = [detections.classes[labels[row]][:_MAX_NAME], f"{scores[row]:.2f}"]
-        if detections.ids is not None:
+        if detections.ids is not None and detections.ids[row] != NO_ID:
             words.insert(1, f"#{detections.ids[row]}")
         canvas.label(words, boxes[row][0], boxes[row][1], class_color(labels[row]))
 

@@ -199,7 +199,7 @@ def _decode(
     decoder: VideoDecoder,
     packets: Iterator[av.Packet],
     name: str,
-    decode: Callable[[av.Packet], list[Picture]] | None = None,
+    decode: Callable[[av.Packet], Iterable[Picture]] | None = None,
 ) -> Iterator[Picture]:
     try:
         yield from chain.from_iterable(map(decode or decoder.decode, packets))

@@ -12,6 +12,8 @@ from edgedet.media.live import LiveFeed
 from edgedet.media.pacing import Pacer
 from edgedet.media.sources import open_source
 
+X265 = "log-level=none:pools=none:keyint=5:bframes=0:scenecut=0:open-gop="
+
 
 def read(source, fps=None):
     with open_source(source, fps=fps) as opened:
@@ -43,6 +45,11 @@ def test_jitter_loses_no_frame_at_the_sources_own_rate_and_a_gap_brings_no_burst
         ("b.mp4", {"options": {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}}, True),
         ("b.ts", {"options": {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}}, True),
         ("p.mkv", {"options": {"bf": "0"}}, False),
+        ("gop.mp4", {"options": {"x264-params": "bframes=0:keyint=5:scenecut=0"}}, True),
+        ("gop.ts", {"options": {"x264-params": "bframes=0:keyint=5:scenecut=0"}}, True),
+        ("refresh.mp4", {"options": {"x264-params": "bframes=0:keyint=5:intra-refresh=1"}}, False),
+        ("closed.mp4", {"codec": "libx265", "options": {"x265-params": X265 + "0"}}, True),
+        ("open.mp4", {"codec": "libx265", "options": {"x265-params": X265 + "1"}}, False),
         ("intra.mov", {"codec": "mjpeg", "pix_fmt": "yuvj420p"}, True),
         ("b.avi", {}, False),
     ],

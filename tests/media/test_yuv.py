@@ -10,7 +10,7 @@ from media.clips import difference, play, scenes, tag_rotation, write_clip
 from support.yuv import yuv_noise
 
 from edgedet import resize, yuv
-from edgedet.detections import Detections
+from edgedet.detections import NO_ID, Detections
 from edgedet.media.canvas import Canvas
 from edgedet.media.draw import draw_detections
 from edgedet.media.frames import make_pixels
@@ -118,9 +118,11 @@ def test_shapes_anywhere_on_images_of_any_size_raise_nothing_and_show():
 def test_a_label_shows_the_id():
     image, found = filled(GREY), Detections([[10, 40, 60, 90]], [0.5], [0], ("a",))
     drawn = [
-        as_bgr(draw_detections(image, replace(found, ids=ids))) for ids in (None, [7], [8], [7])
+        as_bgr(draw_detections(image, replace(found, ids=ids)))
+        for ids in (None, [7], [8], [7], [NO_ID])
     ]
-    assert [np.array_equal(other, drawn[1]) for other in drawn] == [False, True, False, True]
+    assert [np.array_equal(other, drawn[1]) for other in drawn] == [False, True, False, True, False]
+    assert np.array_equal(drawn[0], drawn[-1])
 
 
 @pytest.mark.parametrize("colors", COLORS)
