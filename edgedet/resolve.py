@@ -19,4 +19,5 @@ def resolve_model(model: PathLike, *, device: str = "cpu") -> Path:
     """
     if entry := catalog.find(model):
         return store.model_file(entry, device)
+    catalog.refuse_mistyped(model)
     return own_form(model)

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     entry = catalog.find(args.model)
+    if not entry:
+        catalog.refuse_mistyped(args.model)
     files = store.cached(entry) if entry else [args.model]
     if entry and not files:  # Describing a model is no reason to download it.
         description, as_table = describe_entry(entry), format_entry

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -130,6 +131,12 @@ def require(name: str) -> Entry:
     if name.lower() not in MODELS:
         raise EdgedetError(f"There is no pretrained model {name!r}.\n{name_advice(name)}")
     return MODELS[name.lower()]
+
+
+def refuse_mistyped(model: object) -> None:
+    """Raise an error if `model` is no file, and is a bare word that may be meant as a name."""
+    if isinstance(model, str) and re.fullmatch(r"[\w-]+", model) and not os.path.lexists(model):
+        raise EdgedetError(f"The model {model} does not exist.\n{name_advice(model)}")
 
 
 def name_advice(text: str) -> str:

@@ -90,8 +90,9 @@ def test_the_manual_has_the_lists_figures():
         assert f"| `{name}` | {ap} | {size} | {parameters} M | {extra} |" in manual
 
 
-def test_a_mistyped_name_gets_the_nearest(capsys):
-    assert main(["models", "--fetch", "yolox_s"]) == 1
+@pytest.mark.parametrize("command", ["models --fetch", "info", "profile"])
+def test_a_mistyped_name_gets_the_nearest(capsys, command):
+    assert main([*command.split(), "yolox_s"]) == 1
     assert "Did you mean yolox-s?" in capsys.readouterr().err
 
 
