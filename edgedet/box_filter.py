@@ -93,9 +93,9 @@ def read_thresholds(score_thr: Thresholds | None) -> dict[str, float]:
         given = score_thr
     else:
         given = {_OTHERS: score_thr}
-    thresholds = {}
+    thresholds: dict[str, float] = {}
     for name, value in given.items():
-        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        if not (isinstance(value, (float, Real)) and 0 <= float(value) <= 1):
             whose = "" if name == _OTHERS else f" of {name!r}"
             raise EdgedetError(f"The score threshold{whose} must be 0 to 1, not {value!r}.")
         thresholds[name] = float(value)

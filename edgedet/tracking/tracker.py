@@ -76,7 +76,7 @@ class Tracker:
         lost_after: float = DEFAULT_LOST_AFTER,
         first_id: int = 1,
     ) -> None:
-        if not (isinstance(lost_after, Real) and 0 < lost_after < math.inf):
+        if not (isinstance(lost_after, (float, Real)) and 0 < lost_after < math.inf):
             raise EdgedetError(f"lost_after must be seconds above 0, not {lost_after!r}.")
         if not (isinstance(first_id, int) and first_id >= 0):
             raise EdgedetError(f"first_id must be a whole number from 0 up, not {first_id!r}.")
@@ -146,7 +146,7 @@ class Tracker:
         )
 
     def _require_time(self, time: float) -> None:
-        if not (isinstance(time, Real) and math.isfinite(time)):
+        if not (isinstance(time, (float, Real)) and math.isfinite(time)):
             raise EdgedetError(f"The time must be a number of seconds, not {time!r}.")
         if time < self._time:
             raise EdgedetError(

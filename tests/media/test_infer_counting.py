@@ -8,9 +8,11 @@ import pytest
 from media.clips import read_lines, scenes, write_clip
 from support.toy import BLUE, GREEN, WHITE, toy_model, toy_scene
 
-from edgedet import EdgedetError, infer, write_image
+from edgedet import Detections, EdgedetError, infer, write_image
 from edgedet.cli.main import main
+from edgedet.media.frames import Frame
 from edgedet.pipeline.events import EventSink
+from edgedet.pipeline.json_lines import json_line
 from edgedet.tracking.counts import Counts
 
 DOOR = {"door": [64, 96, 64, 0]}
@@ -58,6 +60,13 @@ def test_the_events_of_a_live_run_are_never_replaced(detector, clip):
     sink.finish(complete=False)
     infer(detector, clip, lines=DOOR, events_path="events.jsonl")
     assert len(read_lines("events.previous.jsonl")) == 3
+
+
+def test_only_live_frames_have_utc():
+    image, found = toy_scene(8, 8), Detections([], [], [], ())
+    assert "utc" not in json.loads(json_line(Frame(image, 0, 0, "a"), found))
+    line = json_line(Frame(image, 0, 0, "a", utc=1.5), found, live=True)
+    assert json.loads(line)["utc"] == "1970-01-01T00:00:01.500+00:00"
 
 
 def test_stored_events_give_their_counts():
