@@ -153,7 +153,7 @@ def test_a_wrong_image_is_an_error_and_the_detector_goes_on(detector, image, mes
     [
         ({"score_thr": 30}, "0 to 1"),
         ({"score_thr": float("nan")}, "0 to 1"),
-        ({"score_thr": "0.3"}, "0 to 1"),
+        ({"score_thr": "high"}, "0 to 1"),
         ({"device": "gpu"}, "'cuda'"),
         ({"device": "cuda"}, "edgedet build"),
         ({"threads": 0}, "threads"),

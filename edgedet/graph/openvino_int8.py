@@ -1,13 +1,15 @@
 """Restates a Q/DQ graph, written for TensorRT, in the form that OpenVINO runs fastest.
 
-Two things change. A Q/DQ pair that only repeats a rounding goes, as OpenVINO would compute it. And
-a SiLU whose result is about to be rounded becomes a polynomial: OpenVINO's own SiLU takes a third
-of a YOLO's time in INT8.
+Three things change. A Q/DQ pair that only repeats a rounding goes, as OpenVINO would compute it. A
+SiLU whose result is about to be rounded becomes a polynomial: OpenVINO's own SiLU takes a third of
+a YOLO's time in INT8. And activations become uint8 around 128, which holds the same numbers. Left
+to make that change itself, OpenVINO 2026.5 computes a Conv after a Concat of Split parts wrongly.
 """
 
 from __future__ import annotations
 
-from onnx import ModelProto, NodeProto
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex
 from edgedet.graph.half import to_float32
@@ -41,7 +43,19 @@ def for_openvino(model: ModelProto) -> ModelProto:
         if node.op_type == "QuantizeLinear" and _repeats_rounding(index, node):
             unrounded |= {reader.output[0]: node.input[0] for reader in index.readers[output]}
         op.keep(node, [unrounded.get(name, name) for name in node.input])
-    return op.finish()
+    return _with_unsigned_activations(op.finish())
+
+
+def _with_unsigned_activations(model: ModelProto) -> ModelProto:
+    op = GraphEditor(model, "unsigned/")
+    zero = op.constant(np.array(128, np.uint8))
+    rounded = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" or rounded.intersection(node.input):
+            op.keep(node, [*node.input[:2], zero])
+        else:
+            op.keep(node)
+    return op.finish(types=dict.fromkeys(rounded, TensorProto.UINT8))
 
 
 def _step_of(index: GraphIndex, tensor: str) -> float:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from edgedet.detections import Detections
 from edgedet.detector import Detector
 from edgedet.media.frames import Frame, make_pixels
-from edgedet.pipeline.protocols import DetectionStage, FrameResult, Stage
+from edgedet.pipeline.protocols import DetectionStage
 
 
 class Detect(DetectionStage):
@@ -36,13 +35,3 @@ class Detect(DetectionStage):
 
     def drain(self) -> list[Detections]:
         return self._overlap.drain() if self._overlap else []
-
-
-@dataclass(frozen=True)
-class ScoreFilter(Stage):
-    """Keeps the boxes that score at least `score_thr`."""
-
-    score_thr: float
-
-    def process(self, result: FrameResult) -> FrameResult:
-        return replace(result, detections=result.detections.above(self.score_thr))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import closing
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,20 @@ from edgedet.openvino_setup import load_openvino
 from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.runtime.letterbox import resized_bgr
-from edgedet.runtime.openvino_compile import ROW_MARGIN, compile_file, int8_saturates, takes_bytes
+from edgedet.runtime.openvino_compile import (
+    ROW_MARGIN,
+    compile_file,
+    int8_saturates,
+    passes_once,
+    takes_bytes,
+)
 from edgedet.spec import ModelSpec
 
 # The end of a kernel's name, such as "brgconv_avx512_i8", is the type that it computes in.
 _PRECISIONS = {"f32": "fp32", "i8": "int8", "u8": "int8"}
+# Rounding shifts sorted scores by a few hundredths of their standard deviation, and a wrong layer
+# by most of it. Scores that hardly vary may shift by the second number.
+_MOST_SHIFT, _ANY_SHIFT = 0.2, 0.02
 
 
 class CannotRunError(EdgedetError):
@@ -45,11 +55,30 @@ class OpenVinoBackend(CpuBackend):
             if spec.precision == "int8" and int8_saturates():
                 raise RuntimeError("its INT8 sums overflow on a CPU without VNNI")
             self._attach(compile_file(path, spec, threads=self.threads))
+            if spec.precision == "int8" and not passes_once(path, spec, self._gives_same_scores):
+                raise RuntimeError("its INT8 scores differ from ONNX Runtime's")
         except Exception as problem:  # Its front ends' errors have no base class of their own.
             raise CannotRunError(
                 f"OpenVINO cannot run {path}: {str(problem).strip()}\n"
                 "Choose the back end 'onnxruntime' or 'auto'."
             ) from None
+
+    def _gives_same_scores(self) -> bool:
+        """OpenVINO restates an INT8 graph heavily, and has been seen to get some wrong.
+
+        Scores are compared by rank, as rounding may reorder RoIs, queries and boxes.
+        """
+        from edgedet.runtime.onnx_runtime import OnnxBackend
+        from edgedet.runtime.parity.check import probe_image
+
+        images = [probe_image(*self.spec.preprocess.size)]
+        place = 0 if self.spec.nms == "runtime" else list(self._outputs).index("scores")
+        with closing(OnnxBackend(self._path, self.spec, threads=self.threads or None)) as reference:
+            expected, found = (
+                np.sort(backend.run_network(images)[place][0].astype(np.float32), axis=None)
+                for backend in (reference, self)
+            )
+        return bool(np.abs(found - expected).mean() <= _MOST_SHIFT * expected.std() + _ANY_SHIFT)
 
     def _attach(self, compiled: Any) -> None:
         """Take a new request of `compiled`, whose own tensors become this back end's buffers."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -21,7 +21,7 @@ from edgedet.spec import ModelSpec, Preprocess
 
 ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`.
 _CACHE = "openvino"
-_CACHE_FORMAT = 3  # Raise it when the same file compiles to another graph.
+_CACHE_FORMAT = 4  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -61,17 +61,7 @@ def compile_file(
     settings = {**_SETTINGS, "INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": streams}
     if timed:
         return core.compile_model(_read(content, spec), "CPU", {**settings, "PERF_COUNT": True})
-    key = (
-        sha256(content).hexdigest(),
-        spec.preprocess,
-        spec.decode if uses_plugins(spec) else None,  # Our NMS node takes the caller's threshold.
-        settings,
-        _CACHE_FORMAT,
-        __version__,
-        load_openvino().__version__,
-        core.get_property("CPU", "FULL_DEVICE_NAME"),
-        core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
-    )
+    key = (_identity(content, spec), settings)
     if stored := read_cache(_CACHE, key):
         with suppress(RuntimeError):
             return core.import_model(io.BytesIO(stored), "CPU", settings)
@@ -80,6 +70,29 @@ def compile_file(
         write_cache(_CACHE, key, compiled.export_model().getvalue())
         _trim_cache()
     return compiled
+
+
+def passes_once(path: Path, spec: ModelSpec, check: Callable[[], bool]) -> bool:
+    """Return `check()`, or its stored answer for this file, these releases and this CPU."""
+    key = (_identity(path.read_bytes(), spec), "check")
+    if not (answer := read_cache(_CACHE, key)):
+        answer = b"passed" if check() else b"failed"
+        write_cache(_CACHE, key, answer)
+    return answer == b"passed"
+
+
+def _identity(content: bytes, spec: ModelSpec) -> tuple[object, ...]:
+    """All that a compiled model depends on, but for its threads."""
+    return (
+        sha256(content).hexdigest(),
+        spec.preprocess,
+        spec.decode if uses_plugins(spec) else None,  # Our NMS node takes the caller's threshold.
+        _CACHE_FORMAT,
+        __version__,
+        load_openvino().__version__,
+        _core().get_property("CPU", "FULL_DEVICE_NAME"),
+        _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"),
+    )
 
 
 @cache

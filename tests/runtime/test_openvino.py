@@ -4,12 +4,13 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from edgedet import Detector, EdgedetError, detector
+from edgedet import Detector, EdgedetError, detector, read_image
 from edgedet.data.scenes import Scene
 from edgedet.demo import EXPORTED
 from edgedet.formats.model_file import read_spec
@@ -21,6 +22,7 @@ from edgedet.runtime.parity.check import compare_detections
 
 pytestmark = pytest.mark.skipif(not (is_x86() and openvino_installed()), reason="needs OpenVINO")
 
+STORED = Path(__file__).parents[1] / "stored"
 SCENE = Scene(0).frame()[0]
 IMAGES = [SCENE, SCENE[:, :150], SCENE[:90], SCENE[::-1]]  # Each leaves other padding.
 
@@ -131,6 +133,42 @@ def test_what_it_refuses_runs_on_onnx_runtime_unless_it_was_named(monkeypatch):
         assert "ONNX Runtime" in opened.backend.name and len(opened(SCENE))
     with pytest.raises(EdgedetError, match="no such operator"):
         Detector(EXPORTED, backend="openvino")
+
+
+@pytest.fixture
+def int8_file(tmp_path):
+    """A graph with a YOLO's Split, residual Add and Concat."""
+    pytest.importorskip("torch")
+    from support.yolo_like import SPEC, yolo_like_graph
+
+    from edgedet.quantize.api import to_int8
+    from edgedet.quantize.table import read_table
+
+    if openvino_compile.int8_saturates():
+        pytest.skip("needs VNNI")
+    graph = to_int8(yolo_like_graph(), SPEC, read_table(STORED / "version2.json").recipe)
+    onnx.save(with_spec(graph, replace(SPEC, precision="int8")), tmp_path / "int8.onnx")
+    return tmp_path / "int8.onnx"
+
+
+def test_int8_gives_onnx_runtimes_outputs(int8_file):
+    images, outputs = [read_image(STORED / "scene.png")], []
+    for backend in ("onnxruntime", "openvino"):
+        with Detector(int8_file, backend=backend, threads=1) as opened:
+            outputs.append(opened.backend.run_network(images)[0].astype(np.float32))
+    assert np.abs(outputs[1] - outputs[0]).mean() < 0.1 * outputs[0].std()
+
+
+def test_int8_that_it_computes_wrongly_runs_on_onnx_runtime(int8_file, monkeypatch):
+    forward = openvino_backend.OpenVinoBackend._forward
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            openvino_backend.OpenVinoBackend, "_forward", lambda self: [2 * forward(self)[0]]
+        )
+        with Detector(int8_file, backend="auto", threads=1) as opened:
+            assert "ONNX Runtime" in opened.backend.name
+    with pytest.raises(EdgedetError, match="scores differ"):  # The answer was stored.
+        Detector(int8_file, backend="openvino", threads=1)
 
 
 def test_overflowing_int8_is_noticed():
