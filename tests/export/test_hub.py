@@ -127,6 +127,7 @@ def test_the_check_refuses_a_graph_that_ignores_the_padding(tiny, tmp_path, monk
         ("config.json", {"decoder_layers": 3}, "do not fit"),
         ("config.json", {"num_queries": 21}, "do not fit"),
         ("config.json", {"backbone_config": None, "backbone": "a/b"}, "fetched from elsewhere"),
+        ("config.json", {"id2label": dict(enumerate("abcda"))}, "'a' twice"),
         ("preprocessor_config.json", {"resample": 3}, "BICUBIC"),
         ("preprocessor_config.json", None, "no preprocessor_config.json"),
         ("model.safetensors", None, "pickle"),

@@ -14,6 +14,7 @@ from edgedet.export.check import find_real_images
 from edgedet.export.from_graph import ExportResult, check_request, export_graph
 from edgedet.export.hub.source import find_folder, hub_id, read_licence
 from edgedet.files import PathLike, require_output
+from edgedet.formats.names import choose_columns
 from edgedet.quantize.options import Int8Options
 from edgedet.runtime.parity.check import Reference, choose_images
 from edgedet.spec import NmsMode, Precision, Size
@@ -63,7 +64,7 @@ def export_hub(
 
     # Only now: these take seconds to load, and the hub's client reads this variable as it does.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from edgedet.export.hub.describe import choose_columns, describe_hub_model
+    from edgedet.export.hub.describe import class_names, describe_hub_model
     from edgedet.export.hub.load import load_hub_model
     from edgedet.export.hub.preprocess import describe_preprocess
     from edgedet.export.hub.reference import run_transformers
@@ -71,7 +72,7 @@ def export_hub(
 
     folder, name = find_folder(model), hub_id(model)
     loaded = load_hub_model(folder, name or os.fspath(model))
-    columns = choose_columns(loaded, classes)
+    columns = choose_columns(class_names(loaded), classes)
     preprocess = describe_preprocess(loaded, (size[0], size[1]) if size else None, frame)
     height, width = preprocess.canvas
     if batch * height * width > _MAX_PIXELS:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from difflib import get_close_matches
 
 import torch
 import transformers
@@ -12,29 +12,26 @@ from edgedet import __version__
 from edgedet.errors import EdgedetError
 from edgedet.export.hub.load import HubModel
 from edgedet.export.hub.reference import most_boxes
+from edgedet.formats.names import UNUSED
 from edgedet.spec import Decode, ModelSpec, Preprocess, Selection
 
-_UNUSED = "N/A"  # The name of the gaps between COCO's category ids.
 _LOWEST_SCORE = 0.01  # With no NMS, weak boxes cost nothing, and they still add to AP.
 
 
-def choose_columns(model: HubModel, wanted: Sequence[str] | None) -> list[int]:
-    """Return the places of the wanted classes among the logits. By default, of all real ones."""
-    names = model.network.config.id2label
-    if sorted(names) != list(range(len(names))):
+def class_names(model: HubModel) -> list[str]:
+    """Return the name of each of the network's classes. Some may be `UNUSED`."""
+    labels = model.network.config.id2label
+    if sorted(labels) != list(range(len(labels))):
         raise EdgedetError(
-            f"The id2label in config.json must number its classes from 0 to {len(names) - 1}."
+            f"The id2label in config.json must number its classes from 0 to {len(labels) - 1}."
         )
-    columns = [column for column in sorted(names) if names[column] != _UNUSED]
-    if not wanted:
-        return columns
-    known = [names[column] for column in columns]
-    chosen = dict.fromkeys([wanted] if isinstance(wanted, str) else wanted)
-    for name in chosen:
-        if name not in known:
-            near = ", ".join(get_close_matches(name, known, 5, 0.0))
-            raise EdgedetError(f"The model has no class {name!r}. Its nearest are: {near}.")
-    return [columns[known.index(name)] for name in chosen]
+    names = [labels[column] for column in range(len(labels))]
+    counts = Counter(name for name in names if name != UNUSED)
+    if not counts:
+        raise EdgedetError(f"The id2label in config.json names no class: all are {UNUSED}.")
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise EdgedetError(f"The id2label in config.json has {repeated[0]!r} twice. Rename one.")
+    return names
 
 
 def describe_hub_model(
