@@ -6,6 +6,7 @@ import hashlib
 from typing import Any
 
 from edgedet.config.load import is_preset, with_class_count
+from edgedet.config.presets import PRESETS
 from edgedet.config.settings import Settings, differences, lookup, with_options
 from edgedet.data.dataset import Dataset, Split
 from edgedet.errors import EdgedetError
@@ -42,6 +43,8 @@ def new_settings(
         if qat:
             not_refitted = ("input_size", "train_dataloader", "model.test_cfg")
             options = {key: lookup(settings, key) for key in not_refitted} | options
+    elif is_preset(cfg):
+        settings = with_options(settings, PRESETS[str(cfg)].training_options)
     settings = with_class_count(settings, len(dataset.classes))
     if is_preset(cfg):
         settings = fit_preset(settings, dataset.train, options, trained=start is not None)

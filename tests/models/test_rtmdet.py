@@ -110,6 +110,7 @@ def test_fine_tuning_starts_from_coco_and_keeps_a_known_class(serve, published, 
     result = train(TINY, scenes, tmp_path / "run", options=options, device="cpu")
     tuned = load_model(result.best)
     assert tuned.classes == ("circle", "square", "triangle")
+    assert (tuned.config.test.score_thr, tuned.config.test.nms_pre) == (0.05, 1000)
     for level, layer in enumerate(tuned.model.head.rtm_cls):
         before = content["state_dict"][f"bbox_head.rtm_cls.{level}.weight"]
         torch.testing.assert_close(layer.weight[1], before[7])

@@ -19,6 +19,7 @@ from edgedet.train.api import train
 from edgedet.train.read_training import read_training
 from edgedet.train.schedule import Schedule
 
+# Options that make the stock config's model quick to run.
 NARROW = {
     "model.backbone.widen_factor": 0.125,
     "model.backbone.init_cfg": None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from edgedet.config.settings import Settings
@@ -38,6 +38,8 @@ class Preset:
     weights_url: str | None = None  # Downloaded where no checkpoint is given.
     converter: Converter | None = None  # For weights with another tool's parameter names.
     weights_name: str = "the published weights"  # For messages.
+    # Dotted keys that training changes, where `settings` follow the published model's.
+    training_options: dict[str, Any] = field(default_factory=dict)
 
 
 def nms_rules(iou: float = 0.6, **more: float) -> Settings:
