@@ -153,7 +153,7 @@ def _joined(image: np.ndarray, parts: Sequence[Example]) -> Example:
     )
 
 
-def _filled(size: Sequence[int], color: Sequence[float]) -> np.ndarray:
+def _filled(size: np.ndarray, color: Sequence[float]) -> np.ndarray:
     """Return an image of one colour. `size` is width, height."""
     return np.tile(np.array(color, np.uint8), (size[0], 1))[None].repeat(size[1], 0)
 

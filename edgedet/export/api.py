@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgedet import output_kinds
+from edgedet.config.presets import PRESETS
 from edgedet.config.settings import Options, without
 from edgedet.errors import EdgedetError
 from edgedet.export.check import check_file, find_real_images, require_half_range
@@ -114,6 +115,8 @@ def export_model(
         trained_size=trained,
         holdout=loaded.checkpoint.holdout,
     )
+    if ckpt is None and (preset := PRESETS.get(str(cfg))):  # Its published weights.
+        single = replace(single, licence=preset.licence, origin=preset.weights_url)
     spec = replace(single, batch=batch)
     fuse_batch_norms(model)
     network = Network(model, spec, pack=rewrite and precision == "fp16")

@@ -139,6 +139,7 @@ def test_any_size_and_precision_ends_in_fp32_boxes(
     }
     spec = export_model(TINY, None, output, **request).spec
     assert (spec.preprocess.canvas, spec.decode.boxes) == ((96, 128), "finished")
+    assert (spec.licence, spec.origin) == ("Apache-2.0", published_weights_url(TINY))
     if name.endswith(".onnx"):
         corners = onnx.load(output).graph.output[1]
         assert corners.type.tensor_type.elem_type == onnx.TensorProto.FLOAT

@@ -38,6 +38,7 @@ class Preset:
     weights_url: str | None = None  # Downloaded where no checkpoint is given.
     converter: Converter | None = None  # For weights with another tool's parameter names.
     weights_name: str = "the published weights"  # For messages.
+    licence: str | None = None  # Of the published weights.
     # Dotted keys that training changes, where `settings` follow the published model's.
     training_options: dict[str, Any] = field(default_factory=dict)
 

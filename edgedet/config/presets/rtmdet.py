@@ -61,6 +61,7 @@ def _preset(config: str, stamp: str, *, depth: float, width: float) -> Preset:
         partial(_rtmdet, depth=depth, width=width),
         weights_url=f"{_DOWNLOADS}/{config}/{config}_{stamp}.pth",
         weights_name="the COCO weights",
+        licence="Apache-2.0",
         # A new class scores over 0.001 almost everywhere, and NMS would take seconds an image.
         training_options={"model.test_cfg": nms_rules(0.65)},
     )
