@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import cv2
 import onnx
 import torch
 
@@ -18,11 +20,16 @@ from benchmarks.peers import (
     onnx_network,
     torchvision_pipeline,
 )
+from edgedet import export_model, write_image
+from edgedet.data.scenes import Scene
+from edgedet.demo import CHECKPOINT
 from edgedet.export.network import tracing
 from edgedet.graph.half import to_float32
 from edgedet.models.checkpoint import load_model
 from edgedet.openvino_setup import load_openvino
 from edgedet.runtime.letterbox import letterbox
+
+_SCENE_SIZE = (256, 448)
 
 
 def against_stock(bench: Bench, name: str) -> Iterator[Row]:
@@ -93,17 +100,38 @@ def against_bare_onnx(bench: Bench) -> Iterator[Row]:
 
 
 def small_int8(bench: Bench) -> Iterator[Row]:
-    """retinanet-nano in INT8, against itself in FP32 and against OpenVINO's bare network."""
-    files = [bench.export("nano", "onnx", precision) for precision in ("int8", "fp32")]
+    """retinanet-nano in INT8, against itself in FP32 and against OpenVINO's bare network.
+
+    It has the demo's trained weights: INT8 would not keep the boxes of seeded ones.
+    """
+    (scenes := bench.folder / "scenes").mkdir(exist_ok=True)
+    frames = [
+        cv2.resize(Scene(seed, size=_SCENE_SIZE).frame()[0], FRAME_SIZE[::-1]) for seed in range(8)
+    ]
+    for index, frame in enumerate(frames):
+        write_image(scenes / f"{index}.jpg", frame)
+    files = [bench.folder / f"demo-{precision}.onnx" for precision in ("int8", "fp32")]
+    if not files[1].exists():
+        options: dict[str, Any] = {"size": _SCENE_SIZE, "force_size": True}
+        options |= {"options": {"model.test_cfg.score_thr": 0.3}}
+        export_model(
+            CHECKPOINT,
+            files[0],
+            precision="int8",
+            calib=scenes,
+            table=bench.folder / "demo.json",
+            **options,
+        )
+        export_model(CHECKPOINT, files[1], **options)
     for library, target in (("onnxruntime", 1.0), ("openvino", 1.8)):
         with bench.open(files[0], library) as int8, bench.open(files[1], library) as fp32:
-            ours_ms, peer_ms = bench.time(int8, fp32)
+            ours_ms, peer_ms = bench.time(int8, fp32, inputs=frames)
             yield Row(
                 name=f"nano: frame to boxes, INT8 / FP32, {int8.backend.name}",
                 ours_ms=ours_ms,
                 peer_ms=peer_ms,
                 target=(">=", target),
-                **agreement(int8, fp32, bench.frames, "int8"),
+                **agreement(int8, fp32, frames, "int8"),
             )
 
     core = load_openvino().Core()
@@ -112,8 +140,10 @@ def small_int8(bench: Bench) -> Iterator[Row]:
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     with bench.open(files[0], "openvino") as ours:
         preprocess = ours.spec.preprocess
-        letterbox(bench.frames[0], preprocess, request.get_tensor("images").data[0])
-        ours_ms, peer_ms = bench.time(ours, lambda _: request.infer(share_outputs=True))
+        letterbox(frames[0], preprocess, request.get_tensor("images").data[0])
+        ours_ms, peer_ms = bench.time(
+            ours, lambda _: request.infer(share_outputs=True), inputs=frames
+        )
         outputs = [torch.from_numpy(output) for output in request.infer().to_tuple()]
         decode = StockPipeline(ours.spec, lambda _: outputs, bench.device).decode
         expected = decode(outputs, preprocess.geometry(*FRAME_SIZE))
@@ -122,7 +152,7 @@ def small_int8(bench: Bench) -> Iterator[Row]:
             ours_ms=ours_ms,
             peer_ms=peer_ms,
             target=(">=", 1 / 1.25),
-            **compared([(expected, ours(bench.frames[0]))], ours, "int8"),
+            **compared([(expected, ours(frames[0]))], ours, "int8"),
         )
 
 

@@ -21,6 +21,7 @@ from benchmarks.command_rows import clip
 from benchmarks.measure import Row, in_turn
 from benchmarks.video_run import SCORE_THR, YOLO_SIZE, Contestant
 from edgedet import Detections, build_plan, export_model, read_image, write_image
+from edgedet.boxes import pairwise_iou
 from edgedet.formats.model_file import read_spec
 from edgedet.media.sources import sample_frames
 from edgedet.runtime.parity.check import choose_images, compare_detections
@@ -28,6 +29,9 @@ from edgedet.spec import Precision, Preprocess
 
 _SEEDED_YOLO = Path(__file__).parents[2] / "tests" / "support" / "yolo.py"
 _BOXES_PER_IMAGE = 15  # Of seeded weights: as in a street scene.
+_SAME_PLACE = 0.5  # IoU.
+# The share of boxes that INT8 must keep. Seeded weights score nearly all theirs at the threshold.
+_LEAST_TRAINED, _LEAST_SEEDED = 0.85, 0.5
 
 
 class Contest:
@@ -120,7 +124,7 @@ class Contest:
             ours_ms=ours_ms / len(found),
             peer_ms=peer_ms / len(expected),
             target=(">=", target),
-            **compare_runs(expected, found, Path(ours.model)),
+            **compare_runs(expected, found, Path(ours.model), seeded=not self._bench.yolo),
         )
 
     def _ask(self, contestant: Contestant, request: str) -> Any:
@@ -137,33 +141,52 @@ class Contest:
         return json.loads(answer)
 
 
-def compare_runs(expected: Sequence[Any], found: Sequence[Any], model: Path) -> dict[str, Any]:
+def compare_runs(
+    expected: Sequence[Any], found: Sequence[Any], model: Path, *, seeded: bool
+) -> dict[str, Any]:
     """Return `Row.checked` or `Row.problem` for each frame's rows of box, score and label.
 
     Each side converts and resizes the decoder's frames in its own way, so FP16's limits apply to
-    FP32 too.
+    FP32 too. INT8 is a slightly different model, of which most boxes must stay.
     """
     if len(expected) != len(found):
         return {"problem": f"{len(found)} frames against the peer's {len(expected)}"}
     spec = read_spec(model)
-    precision: Precision = "int8" if spec.precision == "int8" else "fp16"
     selection = replace(spec.decode.selection, score_thr=SCORE_THR)
 
     def detections(rows: Sequence[Any]) -> Detections:
         table = np.array(rows, np.float32).reshape(-1, 6)
         return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int), spec.classes)
 
-    problems = [
-        compare_detections(
-            detections(theirs), detections(ours), precision=precision, selection=selection
-        )
-        for theirs, ours in zip(expected, found, strict=True)
+    pairs = [
+        (detections(theirs), detections(ours)) for theirs, ours in zip(expected, found, strict=True)
     ]
+    if spec.precision == "int8":
+        return _share_in_common(pairs, _LEAST_SEEDED if seeded else _LEAST_TRAINED)
+    problems = [compare_detections(*pair, precision="fp16", selection=selection) for pair in pairs]
     if faults := [problem for problem in problems if problem]:
         return {"problem": f"{len(faults)} of {len(found)} frames, first: {faults[0]}"}
     if boxes := sum(map(len, found)):
         return {"checked": f"{boxes} boxes agree"}
     return {"problem": "there were no boxes to compare"}
+
+
+def _share_in_common(
+    pairs: Sequence[tuple[Detections, Detections]], least: float
+) -> dict[str, Any]:
+    """Of both sides' boxes, how many have one of their class in their place on the other side?"""
+    matched = total = 0
+    for theirs, ours in pairs:
+        same = pairwise_iou(theirs.boxes, ours.boxes) >= _SAME_PLACE
+        same &= theirs.labels[:, None] == ours.labels
+        matched += int(same.any(axis=0).sum() + same.any(axis=1).sum())
+        total += len(theirs) + len(ours)
+    share = matched / max(total, 1)
+    return {
+        "checked"
+        if share >= least
+        else "problem": f"{share:.0%} of {total} boxes are on both sides"
+    }
 
 
 def against_ultralytics(bench: Bench) -> Iterator[Row]:
