@@ -147,15 +147,17 @@ class _Finder:
             sigmoid = index.made_by(node.input[1], "Sigmoid")
             if not (sigmoid and len(shape) == 3 and axis > 0 and shape[axis] == 4):
                 continue
-            if index.made_by(node.input[0], "Sigmoid") and axis == 1:
-                continue
             if len(node.input) > 2 and axis == 1:  # An angle, or the keypoints.
                 refuse_task(self._path, "obb" if index.shape(node.input[2])[1] == 1 else "pose")
             if len(node.input) > 2:
                 continue
             boxes = self._whole(node.input[0], axis == 1)
             values = self._values(boxes)
-            layout = self._settle("rt-detr" if _are_fractions(values) else "yolov8")
+            if axis == 1 and _are_fractions(values, slack=0.5):  # Not in pixels, as for TFLite.
+                self._refuse_unknown()
+            if axis == 2 and not _are_fractions(values):  # The Sigmoid may hold an objectness.
+                continue
+            layout = self._settle("rt-detr" if axis == 2 else "yolov8")
             return Head(
                 layout=layout,
                 rows=len(values),
