@@ -97,8 +97,8 @@ def resize_by_taps(image: Pixels, height: int, width: int, opencv: bool) -> np.n
     step = max(_BAND_VALUES // resized.shape[1], 1) * (4 if plan.picks else 1)
     for top in range(0, height, step):
         resized[top : top + step] = _blend(pixels, plan, slice(top, top + step), opencv)
-    resized = resized.reshape(height, width, 4)
-    return drop_spare_byte(resized) if opencv else resized[..., :3]
+    result = resized.reshape(height, width, 4)
+    return drop_spare_byte(result) if opencv else result[..., :3]
 
 
 def _blend(pixels: np.ndarray, plan: _Plan, band: slice, opencv: bool) -> np.ndarray:

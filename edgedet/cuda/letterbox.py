@@ -32,7 +32,7 @@ _CHROMA = np.dtype(
         ("is_yuv", np.int32),
     ]
 )
-_NO_CHROMA = np.zeros((), _CHROMA).item()
+_NO_CHROMA = tuple(np.zeros((), _CHROMA).item())
 _FRAME = np.dtype(
     [
         ("pixels", np.uint64),

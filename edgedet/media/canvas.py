@@ -149,7 +149,7 @@ class Canvas(Generic[ImageKind]):
         for pixels, step, channels in self._planes:
             where, cover = stencils[step]
             weight = cover.astype(np.uint16) * strength // 255  # From 0 to 256.
-            for channel, level in enumerate(levels[channels]):
+            for channel, level in enumerate(list(levels)[channels]):
                 plane = pixels[..., channel]
                 plane[where] = (plane[where] * (256 - weight) + weight * level + 128) >> 8
 

@@ -204,8 +204,8 @@ def _pictures(pipe: int) -> Generator[Picture, None, None]:
             )
         elif kind == _BUFFER:
             if layout in _YUV_FORMATS:
-                pixels = payload[: height * width * 3 // 2].reshape(-1, width)
-                decoded = av.VideoFrame.from_numpy_buffer(pixels, format=_YUV_FORMATS[layout])
+                planes = payload[: height * width * 3 // 2].reshape(-1, width)
+                decoded = av.VideoFrame.from_numpy_buffer(planes, format=_YUV_FORMATS[layout])
                 decoded.colorspace, decoded.color_range = _colors(colorimetry, height)
             else:
                 pixels = payload[: height * width * 4].reshape(height, width, 4)
