@@ -62,3 +62,22 @@ def test_the_report_replaces_only_an_earlier_report(benchmark, tmp_path, monkeyp
         cli.main(words)
     assert "not a benchmark report" in capsys.readouterr().err
     assert report.read_text() == '{"images": []}' and len(ran) == 2
+
+
+def test_whole_runs_are_compared_frame_by_frame(benchmark, monkeypatch):
+    from benchmarks import ultralytics_rows
+
+    from edgedet.demo import EXPORTED
+
+    def compare(found):
+        return ultralytics_rows.compare_runs(run, found, EXPORTED, seeded=False)
+
+    run = [[[10, 10, 50, 50, 0.9, 0], [60, 10, 90, 50, 0.8, 1]], []]
+    assert compare(run) == {"checked": "2 boxes agree"}
+    assert "1 frames against" in compare(run[:1])["problem"]
+    assert "1 of 2 frames" in compare([run[0][:1], []])["problem"]
+
+    int8 = replace(ultralytics_rows.read_spec(EXPORTED), precision="int8")
+    monkeypatch.setattr(ultralytics_rows, "read_spec", lambda _: int8)
+    assert compare(run) == {"checked": "100% of 4 boxes are on both sides"}
+    assert compare([run[0][:1], []]) == {"problem": "67% of 3 boxes are on both sides"}
