@@ -48,6 +48,12 @@ def export_imported(
         raise EdgedetError("Give --size or --frame-size, not both.")
     if frame_size:
         size = _size_for_frames(path, frame_size, force_size)
+    fixed_batch = max(read_description(path).input_shape[:1], default=1)
+    if precision == "int8" and fixed_batch > 1:
+        raise EdgedetError(
+            f"INT8 calibrates on one image at a time, and {path} has a fixed batch of "
+            f"{fixed_batch}.\nExport it again with dynamic axes, and give --batch here."
+        )
     real = find_real_images(check_on, int8.calib)
     made = convert(path, described, size=size, batch=batch, classes=classes, real=real)
     single = None

@@ -210,6 +210,12 @@ def test_options_that_the_file_contradicts_are_refused(options, message, theirs,
     assert not ours.exists()
 
 
+def test_int8_says_why_it_cannot_take_a_fixed_batch(theirs, ours):
+    write(theirs, foreign.yolov8, ULTRALYTICS, shape=(2, 3, *SIZE))
+    with pytest.raises(EdgedetError, match="one image at a time"):
+        edgedet.export_model(theirs, ours, precision="int8", calib=ours.parent)
+
+
 def test_free_axes_take_a_size_and_a_batch_and_coco_ids_lose_their_gaps(theirs, ours):
     write(theirs, foreign.queries, shape=("b", 3, "h", "w"), classes=91)
     spec = edgedet.export_model(theirs, ours, names="coco", size=(32, 48), batch=3).spec

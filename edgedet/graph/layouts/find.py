@@ -123,7 +123,8 @@ class _Finder:
         outputs = ", ".join(f"{name} {list(value.shape)}" for name, value in self._outputs.items())
         advice = "Export it again without NMS. " if self._nms else ""
         raise EdgedetError(
-            f"{self._path} is no detector that edgedet knows. It gives {outputs or 'raw maps'}.\n"
+            f"{self._path} has no edgedet spec, and is no detector that edgedet knows. "
+            f"It gives {outputs or 'raw maps'}.\n"
             f"{advice}The known layouts are those of {', '.join(FAMILIES.values())}."
         )
 
