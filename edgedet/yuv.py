@@ -26,6 +26,7 @@ _LUMA_SHARES = {
     BT2020: (0.2627, 0.0593),
 }
 _FORMATS = ("yuv420p", "yuvj420p", "nv12")
+_BLOCK = 16  # Pixels. With PyAV 17, FFmpeg may leave a row's last, partial block unconverted.
 _converters = threading.local()  # Setting one up costs more than using it, and none may be shared.
 
 
@@ -65,7 +66,7 @@ class YuvImage:
 
     def copy(self) -> YuvImage:
         """Return an I420 copy, whose planes may be changed."""
-        frame = self._blank(self.shape[0], "yuv420p")
+        frame = self._blank(*self.shape[:2], "yuv420p")
         for target, plane in zip(_planes(frame), self.planes, strict=True):
             target[:] = plane
         return YuvImage(frame, is_copy=True)
@@ -81,11 +82,12 @@ class YuvImage:
         """Convert only the given rows of `to_bgr`, to (len(rows), W, 4) uint8 with a spare byte."""
         # In 4:2:2 each row has its own colour. FFmpeg's fast path needs an even number of them.
         even = np.append(rows, rows[-1]) if len(rows) % 2 else rows
-        frame = self._blank(len(even), "yuv422p")
+        width = self.shape[1]
+        frame = self._blank(len(even), width + -width % _BLOCK, "yuv422p")
         wanted = (even, even // 2, even // 2)
         for target, plane, indices in zip(_planes(frame), self.planes, wanted, strict=True):
-            target[:] = plane[indices]
-        return convert(frame, "bgra").to_ndarray()[: len(rows)]
+            target[:, : plane.shape[1]] = plane[indices]
+        return convert(frame, "bgra").to_ndarray()[: len(rows), :width]
 
     def from_bgr(self, color: Sequence[int]) -> tuple[int, int, int]:
         """Return the Y, U and V that show a BGR colour in this image."""
@@ -113,10 +115,10 @@ class YuvImage:
         """Return black's luma, and what stretches luma and chroma to 255 levels."""
         return (0, 1.0, 1.0) if self.full_range else (16, 255 / 219, 255 / 224)
 
-    def _blank(self, height: int, layout: str) -> av.VideoFrame:
+    def _blank(self, height: int, width: int, layout: str) -> av.VideoFrame:
         import av
 
-        frame = av.VideoFrame(self.shape[1], height, layout)
+        frame = av.VideoFrame(width, height, layout)
         frame.colorspace = self.matrix
         frame.color_range = FULL_RANGE if self.full_range else LIMITED_RANGE
         return frame
