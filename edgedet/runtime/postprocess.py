@@ -118,7 +118,7 @@ class Postprocessor:
 
     def _all_fit(self, values: np.ndarray) -> bool:
         limit = self.decode.selection.nms_pre
-        return limit is None or np.count_nonzero(_may_exceed(values, self._floor)) <= limit
+        return limit is None or int(np.count_nonzero(_may_exceed(values, self._floor))) <= limit
 
     def _shortlist(self, level: np.ndarray) -> np.ndarray:
         """Return flat, rising indices into (n, C) values: all that can be chosen, and few more."""
