@@ -43,7 +43,7 @@ def check_boxes(
         return "its boxes are not in the order of their scores"
 
     possible = _candidates(decode, outputs, geometry, margin=-1)
-    sources = _find_sources(found, possible)
+    sources = _find_sources(found, possible, rules.iou_thr if rules.use_nms else np.inf)
     if (sources < 0).any():
         row = int(sources.argmin())
         box = describe_box(found.classes[found.labels[row]], found.scores[row], found.boxes[row])
@@ -96,7 +96,7 @@ def _candidates(
     return Postprocessor(replace(decode, selection=rules)).candidates(outputs, geometry)
 
 
-def _find_sources(found: Detections, candidates: Candidates) -> np.ndarray:
+def _find_sources(found: Detections, candidates: Candidates, iou_thr: float) -> np.ndarray:
     """Return the row of each box among the candidates, or -1. No row is given twice."""
     sources = np.full(len(found), -1)
     free = np.ones(len(candidates.scores), bool)
@@ -106,6 +106,12 @@ def _find_sources(found: Detections, candidates: Candidates) -> np.ndarray:
     for row, alike in enumerate(map(slice, starts, ends)):
         fits = free[alike] & (candidates.labels[alike] == found.labels[row])
         fits &= _same_place(found.boxes[row], candidates.reported[alike])
+        if fits.sum() > 1:  # Tied boxes can differ only before clipping. NMS kept a clear one.
+            kept = sources[sources >= 0]
+            overlaps = pairwise_iou(candidates.boxes[alike], candidates.boxes[kept]) > iou_thr
+            overlaps &= candidates.groups[alike, None] == candidates.groups[kept]
+            clear = fits & ~overlaps.any(axis=1)
+            fits = clear if clear.any() else fits
         if fits.any():
             sources[row] = alike.start + fits.argmax()
             free[sources[row]] = False
