@@ -39,6 +39,7 @@ from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import MAX_BATCH, MAX_SIDE, Decode, ModelSpec, Size
 
 _MAX_PIXELS = 1 << 26  # In one batch.
+_SAME_BOX = 0.02  # Pixels.
 _SIZES_INPUT = "orig_target_sizes"  # RT-DETR scales its boxes to this width and height.
 _QUANTISED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv"}
 
@@ -281,9 +282,26 @@ def _require_same_choice(
         if ((labels[kept] >= 0) & (labels[kept] < head.classes)).all():
             found = Detections(boxes[kept], scores[kept], labels[kept], names)
             outputs = [values[0] for values in head.read(tensors, size)]
+            if head.selection.use_nms:
+                outputs[0] = _without_strays(outputs[0], outputs[1], found.boxes, size)
             problem = check_boxes(decode, outputs, (*size, 1.0, 1.0), found)
         if problem:
             raise EdgedetError(
                 f"{path} chooses its boxes in a way that edgedet does not know: {problem}.\n"
                 "Export it again without NMS or other postprocessing."
             )
+
+
+def _without_strays(
+    scores: np.ndarray, corners: np.ndarray, chosen: np.ndarray, size: Size
+) -> np.ndarray:
+    """Return (N, C) scores in which boxes that leave the input, and were not chosen, cannot pass.
+
+    Ultralytics' embedded NMS keeps classes apart by moving each by one input's side. So a box that
+    reaches past the edge may lose to one of the next class, which is no rule to be kept.
+    """
+    outside = np.flatnonzero(((corners < 0) | (corners > size[::-1] * 2)).any(axis=1))
+    apart = np.abs(corners[outside, None] - chosen).max(axis=2).min(axis=1, initial=np.inf)
+    scores = scores.copy()
+    scores[outside[apart > _SAME_BOX]] = -np.inf
+    return scores
