@@ -189,6 +189,6 @@ def test_the_published_detr_gives_its_own_boxes_on_photographs(test_data, tmp_pa
     result = edgedet.export_model(DETR, tmp_path / "m.onnx", size=(432, 768))
     assert result.spec.licence == "apache-2.0"
     detect = their_detector(DETR)
-    for path in sorted((test_data / "coco" / "val").iterdir())[:3]:
+    for path in sorted((test_data / "data" / "coco" / "val").iterdir())[:3]:
         image = np.asarray(Image.open(path).convert("RGB").resize((768, 432)))[..., ::-1].copy()
         assert_finds(result.path, image, detect(image, do_resize=False), pixels=0.5)
