@@ -24,6 +24,7 @@ DEVICE_SIDE = [
     "detector",
     "tracking",
     "pipeline",
+    "serve",
 ]
 TRAINING_SIDE = ["config", "models", "data", "analysis", "quantize", "export", "train"]
 ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "api", "demo", "cli", "__main__"]

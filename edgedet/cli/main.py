@@ -27,6 +27,7 @@ COMMANDS = {
     "export": "Write an ONNX or TorchScript file",
     "build": "Build a TensorRT plan from a checkpoint or an ONNX file",
     "infer": "Detect objects in videos, images, folders, cameras or streams",
+    "serve": "Run cameras as a service, with a live page, stored events and metrics",
     "profile": "Measure latency by stage and by layer",
     "info": "Describe an exported model or plan",
     "doctor": "Show what is installed, what is missing and how to fix it",

@@ -1,0 +1,1 @@
+"""`edgedet serve`: cameras as a service, with stored events, a live page and metrics."""
