@@ -16,6 +16,8 @@ _NEAR = 0.5  # Box sizes, within which it always is.
 _EVIDENCE = 0.0  # The log odds that a box belongs to some track, before place and size are known.
 _LEAP = 4.0  # Box sizes: the furthest that a track with no velocity yet is followed.
 _LEAP_RESIZE = 0.3  # And the most that the logarithm of its width or height may change.
+_PATH_MISS = 0.5  # Box sizes by which an earlier box may lie off a track's path,
+_PATH_DRIFT = 0.1  # plus this share of the way back to it.
 _SAME_OBJECT_IOU = 0.6  # A box that overlaps a tracked or better one this much starts no track.
 _PART_COVER = 0.5  # One with this share of its area in a better one may be a part of that object,
 _PART_IOU = 0.1  # unless it is far smaller.
@@ -49,6 +51,21 @@ def leaping_pairs(first: np.ndarray, seen: np.ndarray) -> tuple[np.ndarray, np.n
     change = np.abs(seen[:, boxes] - first[:, tracks])
     nearness = 1 - np.hypot(change[0], change[1]) / reach[tracks]
     return tracks, boxes, np.where(change[2:].max(axis=0) < _LEAP_RESIZE, nearness, 0)
+
+
+def lies_on_path(
+    now: np.ndarray, velocity: np.ndarray, earlier: np.ndarray, seconds: np.ndarray
+) -> np.ndarray:
+    """Return (N,) whether boxes are where a track would have been when they were seen.
+
+    Args:
+        now, velocity: (4, 1) the track's coordinates, and their change in a second.
+        earlier, seconds: (4, N) coordinates of the boxes, and (N,) how long ago each was seen.
+    """
+    way = velocity[:2] * seconds
+    miss = np.hypot(*(now[:2] - way - earlier[:2]))
+    near = miss < _PATH_MISS * box_sizes(now) + _PATH_DRIFT * np.hypot(*way)
+    return near & (np.abs(earlier[2:] - now[2:]).max(axis=0) < _LEAP_RESIZE)
 
 
 def assign(

@@ -57,6 +57,11 @@ class Motion:
         """(4, T): the best estimate of each track's box."""
         return self._state[_VALUE]
 
+    @property
+    def velocities(self) -> np.ndarray:
+        """(4, T): how much `coordinates` change in a second."""
+        return self._state[_VELOCITY]
+
     def spread(self) -> np.ndarray:
         """Return the (4, T) standard deviations of the next box around `coordinates`."""
         return np.sqrt(self._state[_VALUE_VARIANCE] + _JITTER)

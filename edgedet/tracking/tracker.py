@@ -13,7 +13,13 @@ from edgedet.box_filter import BoxFilter, Thresholds, read_thresholds
 from edgedet.boxes import pairwise_iou
 from edgedet.detections import NO_ID, Detections
 from edgedet.errors import EdgedetError
-from edgedet.tracking.matching import assign, leaping_pairs, likely_pairs, without_duplicates
+from edgedet.tracking.matching import (
+    assign,
+    leaping_pairs,
+    lies_on_path,
+    likely_pairs,
+    without_duplicates,
+)
 from edgedet.tracking.motion import Motion, to_boxes, to_coordinates
 
 DEFAULT_SCORE_THR = 0.5
@@ -28,6 +34,9 @@ _UNCONFIRMED = 2.0  # and for a track that may be a false alarm.
 _OVERLAP = 0.3  # The IoU at which a box goes to a free track and starts no new one,
 _RECENT_S = 0.6  # if the track was seen this recently,
 _TOUCHING = 0.1  # and no other track has even this IoU with the box.
+_SPARSE_S = (
+    0.25  # With frames this far apart, a weak box too goes to a lone track that it overlaps.
+)
 _CONFIRMING_HITS = 2
 _UNCONFIRMED_MISSES = 3  # Frames in a row that end a track which has no id yet.
 _SLOW_SOURCE_FRAMES = 2.5  # However slow the source, a track outlives one missed frame.
@@ -87,6 +96,7 @@ class Tracker:
         self._thresholds = self._floors = np.empty(0, np.float32)  # By label.
         self._tracks = np.empty(0, _TRACK)
         self._motion = Motion()
+        self._strays = np.empty(0, _TRACK)  # Recent tracks that ended with one box and no id.
         # By id, the boxes that a track had of classes other than its own. Most have none.
         self._other_votes: dict[int, Counter[int]] = {}
         self._frame = 0
@@ -145,6 +155,11 @@ class Tracker:
             detections=detections, rows=rows, first_boxes=records["first_box"], ended=ended
         )
 
+    @property
+    def _patience(self) -> float:
+        """The seconds for which a track that is not seen is kept."""
+        return max(self._lost_after, self._interval * _SLOW_SOURCE_FRAMES)
+
     def _require_time(self, time: float) -> None:
         if not (isinstance(time, (float, Real)) and math.isfinite(time)):
             raise EdgedetError(f"The time must be a number of seconds, not {time!r}.")
@@ -171,7 +186,7 @@ class Tracker:
     def _advance(self, time: float) -> tuple[int, ...]:
         """Move on to a frame at `time`. Return the ids of the tracks that are lost by then."""
         tracks = self._tracks
-        patience = max(self._lost_after, self._interval * _SLOW_SOURCE_FRAMES)
+        patience = self._patience
         lost = tracks["last_time"] < time - patience
         lost |= (tracks["id"] == NO_ID) & (
             tracks["last_frame"] <= self._frame - _UNCONFIRMED_MISSES
@@ -181,6 +196,10 @@ class Tracker:
             ended = tuple(id_ for id_ in tracks["id"][lost].tolist() if id_ != NO_ID)
             for id_ in ended:
                 self._other_votes.pop(id_, None)
+            strays = tracks.compress(lost & (tracks["id"] == NO_ID) & (tracks["hits"] == 1))
+            if len(strays):
+                recent = self._strays["last_time"] >= time - patience
+                self._strays = np.concatenate([self._strays.compress(recent), strays], dtype=_TRACK)
             self._tracks = tracks.compress(~lost)
             self._motion.keep(~lost)
         if self._frame:
@@ -217,6 +236,12 @@ class Tracker:
             tracks, late = self._match_leaps(seen[:, spare], labels[spare], held)
             track_of_box[spare[late]] = tracks
             spare = spare[track_of_box[spare] < 0]
+        if self._interval >= _SPARSE_S:
+            weak = (~strong & (track_of_box < 0)).nonzero()[0]
+            unconfirmed = (self._tracks["id"] == NO_ID).nonzero()[0]
+            held = np.concatenate([track_of_box[track_of_box >= 0], unconfirmed])
+            tracks, late = self._match_overlaps(seen[:, weak], labels[weak], held)
+            track_of_box[weak[late]] = tracks
 
         matched = (track_of_box >= 0).nonzero()[0]
         tracks = track_of_box[matched]
@@ -303,6 +328,26 @@ class Tracker:
         if len(due):
             tracks["id"][due] = self.next_id + np.arange(len(due))
             self.next_id += len(due)
+            if len(self._strays):
+                self._adopt_strays(due)
+
+    def _adopt_strays(self, tracks: np.ndarray) -> None:
+        """Let new tracks begin at an earlier, lone box on their path.
+
+        An object that was seen once and then missed for some frames may have passed a line since.
+        """
+        strays, motion = self._strays, self._motion
+        earlier, seconds = to_coordinates(strays["first_box"]), self._time - strays["last_time"]
+        free = seconds <= self._patience
+        for track in tracks.tolist():
+            now, velocity = motion.coordinates[:, [track]], motion.velocities[:, [track]]
+            fits = free & (strays["label"] == self._tracks["label"][track])
+            fits &= lies_on_path(now, velocity, earlier, seconds)
+            if fits.any():
+                oldest = fits.argmax()
+                self._tracks["first_box"][track] = strays["first_box"][oldest]
+                free[oldest] = False
+        self._strays = strays.compress(free)
 
     def _vote(self, tracks: np.ndarray, labels: np.ndarray) -> None:
         """Count the boxes that disagree with their track's class, and follow the majority."""

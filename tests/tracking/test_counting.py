@@ -152,6 +152,19 @@ def test_counts_are_exact_with_missing_and_jittered_boxes(seed, fps):
     assert Tally(kinds(events_of(frames, GATE, U_SHAPE, fps=fps))) == truth
 
 
+@pytest.mark.parametrize(("off_path", "expected"), [(0, ["in"]), (120, [])])
+def test_a_track_begins_at_a_lone_earlier_box_on_its_path(off_path, expected):
+    later = [box_at(x, 500) for x in (720, 780, 840, 900)]
+    frames = [NOTHING, box_at(420, 500 + off_path), *[NOTHING] * 4, *later]
+    assert kinds(events_of(frames, GATE, fps=5)) == expected
+
+
+def test_at_a_low_frame_rate_a_weak_box_that_defies_the_filter_still_crosses():
+    standing = Detections([[380, 300, 520, 700]], [0.9], [0], CLASSES)
+    leaving = Detections([[420, 330, 640, 660]], [0.2], [0], CLASSES)
+    assert kinds(events_of([standing] * 9 + [leaving], GATE, fps=3)) == ["in"]
+
+
 def test_shapes_change_while_it_runs_and_counts_are_restored():
     earlier = Counts().plus(events_of(walk((400, 500), (600, 500)), GATE))
     stage = Track("a", BoxFilter(CLASSES, default=0.5), [GATE, ROOM], counts=earlier, first_id=9)
