@@ -15,6 +15,7 @@ from edgedet.media.recorded import IMAGE_THREADS
 from edgedet.media.writer import FORMATS, VideoWriter
 from edgedet.output_kinds import ANNOTATED_IMAGE, ANNOTATED_VIDEO
 from edgedet.pipeline.background import BackgroundJobs
+from edgedet.pipeline.picture import draw_tracked
 from edgedet.pipeline.protocols import FrameResult, Sink
 from edgedet.yuv import Pixels, as_bgr
 
@@ -22,7 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def draw_result(result: FrameResult) -> Pixels:
-    """Return a copy of the frame's pixels with its detections on it."""
+    """Return a copy of the frame's pixels with its detections, and any overlay, on it."""
+    if result.overlay is not None:
+        return draw_tracked(result.frame.pixels, result.detections, result.overlay)
     return draw_detections(result.frame.pixels, result.detections)
 
 
