@@ -28,6 +28,9 @@ from edgedet.resolve import resolve_model
 from edgedet.runtime.backend import Backend
 from edgedet.runtime.overlap import Lanes, Overlap
 from edgedet.spec import ModelSpec
+from edgedet.tiling.grid import Tile, read_tile, tile_size
+from edgedet.tiling.merge import WEAKEST_PIECE
+from edgedet.tiling.overlap import TiledOverlap
 from edgedet.yuv import YuvImage
 
 if TYPE_CHECKING:
@@ -65,6 +68,11 @@ class Detector:
         threads: How many CPU threads run the network. By default, one for each core.
         backend: What runs an ONNX file: "openvino", "onnxruntime" or "auto", which is OpenVINO on
             x86 if it is installed and can run the file. By default $EDGEDET_BACKEND, or "auto".
+        tile: Detect in overlapping tiles too, to find small objects in large images. True chooses
+            their size from the model's scale. Or give their side, or (height, width), in pixels.
+
+    Attributes:
+        tile: The tiles' height and width in pixels of the source, or None.
     """
 
     def __init__(
@@ -77,7 +85,9 @@ class Detector:
         stream: Any = None,
         threads: int | None = None,
         backend: str | None = None,
+        tile: Tile = False,
     ) -> None:
+        read_tile(tile)
         read_thresholds(score_thr)
         parse_device(device)
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
@@ -93,7 +103,12 @@ class Detector:
         self._stream = stream  # The object owns the handle, so it must live as long as we do.
         self._lock = threading.RLock()
         self._closed = False
-        spec = _with_threshold(self.spec, self.score_thr)
+        spec = self.spec
+        self.tile = tile_size(
+            tile, spec.preprocess.size, spec.trained_size, spec.trained_image_size
+        )
+        if self.score_thr is not None:  # Weak pieces of an object help to make its box whole.
+            spec = _with_threshold(spec, self.score_thr * (WEAKEST_PIECE if self.tile else 1))
         self.backend = _open_backend(
             self.path, spec, device, _stream_handle(stream), threads, backend
         )
@@ -136,17 +151,23 @@ class Detector:
             finally:  # After a bad image too, the caller may change the others.
                 results += overlap.drain()
             return results
+        if self.tile:
+            for image in remaining:
+                overlap = self.overlap()
+                results += overlap.submit([image]) + overlap.drain()
+            return results
         for chunk in chunks:
             with self._exclusive_use():
                 results += self.backend.detect(chunk)
         return list(map(self._refine, results))
 
-    def overlap(self) -> Overlap:
+    def overlap(self) -> Overlap | TiledOverlap:
         """Return a queue that trades latency for throughput, as `stream` does for files.
 
         Its `submit` takes up to `spec.batch` checked arrays, or frames' `pixels`.
         """
-        return Overlap(self.backend, self._lanes, self._exclusive_use, self._refine)
+        parts = (self.backend, self._lanes, self._exclusive_use, self._refine)
+        return TiledOverlap(*parts, self.tile) if self.tile else Overlap(*parts)
 
     def stream(self, source: Sources | Source) -> Generator[tuple[Frame, Detections], None, None]:
         """Yield each frame with its detections, while the next frames are decoded.
@@ -208,7 +229,7 @@ def only_files(source: Source) -> bool:
 
 
 def _overlapped(
-    batches: Iterator[list[Frame]], overlap: Overlap
+    batches: Iterator[list[Frame]], overlap: Overlap | TiledOverlap
 ) -> Iterator[tuple[Frame, Detections]]:
     """Yield each frame with its detections. A source's error comes after the frames before it."""
     waiting: deque[Frame] = deque()
@@ -239,9 +260,9 @@ def parse_device(device: object) -> tuple[str, int | None]:
     return (match[1], None) if match[1] else ("cuda", int(match[2]))
 
 
-def _with_threshold(spec: ModelSpec, score_thr: float | None) -> ModelSpec:
+def _with_threshold(spec: ModelSpec, score_thr: float) -> ModelSpec:
     """Let the back end drop low scores early. No box changes: they never suppress higher ones."""
-    floor = (score_thr or 0) - _THRESHOLD_MARGIN
+    floor = score_thr - _THRESHOLD_MARGIN
     if floor <= spec.decode.selection.score_thr:
         return spec
     selection = replace(spec.decode.selection, score_thr=floor)

@@ -274,6 +274,7 @@ class ModelSpec:
     # What training learned. Models from elsewhere have none of it.
     best_threshold: float | None = None  # The score from which boxes gave the best counts.
     trained_size: Size | None = None  # The input size that the weights were validated at.
+    trained_image_size: Size | None = None  # That of a typical training image, before resizing.
     holdout: int | None = None  # The version of the rule that held images out of unsplit data.
     built_with: dict[str, str] = field(default_factory=dict)  # Tool or device -> version or name.
 

@@ -21,6 +21,7 @@ DEVICE_SIDE = [
     "converted",
     "zoo",
     "resolve",
+    "tiling",
     "detector",
     "tracking",
     "pipeline",

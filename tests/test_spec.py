@@ -80,7 +80,7 @@ def as_format_1(spec):
         for name in names.split():
             del section[name]
 
-    drop(plain, "licence origin best_threshold trained_size holdout")
+    drop(plain, "licence origin best_threshold trained_size trained_image_size holdout")
     drop(plain["preprocess"], "rounding padding map_back")
     for decode in [plain["decode"], *([plain["two_stage"]["proposals"]] if spec.two_stage else [])]:
         decode["coder"]["clip"] = decode["clip"] == "before_nms"

@@ -18,6 +18,8 @@ from edgedet.files import PathLike
 from edgedet.formats.checkpoint_file import is_checkpoint
 from edgedet.spec import Size
 from edgedet.terminal import progress_bar
+from edgedet.tiling.grid import Tile, read_tile, tile_size
+from edgedet.tiling.overlap import detect_in_tiles
 
 Detect = Callable[[Iterable[np.ndarray]], Iterable[Detections]]
 
@@ -33,6 +35,7 @@ def evaluate(
     force_size: bool = False,
     options: Options = (),
     device: Device = "auto",
+    tile: Tile = False,
 ) -> Metrics:
     """Score an exported model through the real runtime, or a checkpoint in PyTorch.
 
@@ -45,16 +48,18 @@ def evaluate(
         split: "train", "val", "test" or "all".
         size, frame_size, force_size, options: For a checkpoint only, as in `export_model`.
         device: "auto", "cpu", "cuda" or "cuda:N".
+        tile: As in `Detector`.
 
     Returns:
         COCO's metrics, from 0 to 1: `summary` has them by name, and `to_json()` by class too.
     """
+    read_tile(tile)
     if ckpt is None and not is_config(model) and not is_checkpoint(model):
         if size or frame_size or options:
             raise EdgedetError(
                 f"The size and settings of {model} are fixed. Give them to `edgedet export`."
             )
-        with Detector(model, device=device) as detector:
+        with Detector(model, device=device, tile=tile) as detector:
             proposals, holdout = detector.spec.family == "RPN", detector.spec.holdout
             return _score(detector.batch, data, split, detector.classes, proposals, holdout)
 
@@ -69,8 +74,16 @@ def evaluate(
     chosen = choose_size(loaded.config, trained, size=size, frame_size=frame_size, force=force_size)
     preprocess = loaded.config.preprocess(chosen) if size or frame_size else None
 
-    def detect(images: Iterable[np.ndarray]) -> list[Detections]:
-        return [network.detect(image, loaded.classes, preprocess) for image in images]
+    tiles = tile_size(tile, chosen, trained, loaded.checkpoint.trained_image_size)
+
+    def detect_whole(image: np.ndarray) -> Detections:
+        return network.detect(image, loaded.classes, preprocess)
+
+    def detect(images: Iterable[np.ndarray]) -> Iterable[Detections]:
+        if tiles is None:
+            return map(detect_whole, images)
+        selection = (loaded.config.second or loaded.config).test.to_spec()
+        return (detect_in_tiles(detect_whole, image, tiles, selection) for image in images)
 
     proposals, holdout = loaded.config.proposals_only, loaded.checkpoint.holdout
     return _score(detect, data, split, loaded.classes, proposals, holdout)

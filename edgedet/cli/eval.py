@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from edgedet.cli.options import add_cfg_options, add_device, add_model, add_size
+from edgedet.cli.options import add_cfg_options, add_device, add_model, add_size, add_tile
 from edgedet.files import atomic_write, require_outputs
 from edgedet.output_kinds import COCO_RESULTS, METRICS, PLOT, Kind
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw precision against recall, as PNG, PDF or SVG")
     add("--results", metavar="FILE", help="write the detections, in COCO's results format")
     add_size(parser)
+    add_tile(parser)
     add_device(parser)
     add_cfg_options(parser)
 
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
         force_size=args.force_size,
         options=args.cfg_options,
         device=args.device,
+        tile=args.tile_size or args.tile,
     )
     for note in split_notes(metrics.split):
         console.print(note)

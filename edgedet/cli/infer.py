@@ -6,7 +6,7 @@ import argparse
 import warnings
 
 from edgedet.cli.main import INTERRUPTED
-from edgedet.cli.options import add_device
+from edgedet.cli.options import add_device, add_tile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=("auto", "openvino", "onnxruntime"), help=text)
     add("--max-frames", metavar="N", type=int, help="stop after this many frames")
     add("--fps", metavar="N", type=float, help="look at N frames a second")
+    add_tile(parser)
 
     add = parser.add_argument_group("tracking and counting, in pixels of the source").add_argument
     add("--track", action="store_true", help="give each object an id")
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
         backend=args.backend,
         max_frames=args.max_frames,
         fps=args.fps,
+        tile=args.tile_size or args.tile,
         track=args.track,
         lines=read_options(Line, args.line),
         zones=read_options(Zone, args.zone),

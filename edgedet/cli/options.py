@@ -47,6 +47,14 @@ def add_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force-size", action="store_true", help=text)
 
 
+def add_tile(parser: argparse.ArgumentParser) -> None:
+    """Add --tile and --tile-size. Read them as `args.tile_size or args.tile`."""
+    text = "also detect in overlapping tiles, to find small objects in large frames"
+    parser.add_argument("--tile", action="store_true", help=text)
+    text = "the tiles' size in source pixels; implies --tile (default: from the model's scale)"
+    parser.add_argument("--tile-size", metavar="HxW", type=_size, help=text)
+
+
 def _device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"choose auto, cpu, cuda or cuda:N, not {text!r}")

@@ -88,6 +88,7 @@ class Letterbox:
         self._uploaders = [Uploader(gpu) for _ in range(batch)]
         # While the kernel reads one batch, `prefetch` brings the next through these.
         self._spare_uploaders = [Uploader(gpu) for _ in range(batch)]
+        self._crops_uploader = Uploader(gpu)
         self._copy_stream = gpu.stream()
         self._prefetched: list[_Loaded] = []
         self._written: list[np.ndarray | None] = [None] * batch  # Each slot's taps.
@@ -128,6 +129,14 @@ class Letterbox:
                 self._geometry[slot] = plan.geometry
         self._frames["size"][len(images) :] = 0  # All padding: their old pixels may be gone.
 
+    def crops(self, image: Any, windows: Sequence[Sequence[int]], stream: int) -> list[Any]:
+        """Upload all of a frame, and return its (x1, y1, x2, y2) windows as images for `load`.
+
+        They hold until the next call. In a `YuvImage`, the corners must be even.
+        """
+        whole = self._upload(image, self._crops_uploader, stream, all_rows=True)
+        return [_crop(whole, self._preprocess, *window) for window in windows]
+
     def run(self, stream: int) -> None:
         """Enqueue the copy of what `load` wrote, and the kernel."""
         header = self._header
@@ -155,13 +164,19 @@ class Letterbox:
     ) -> list[_Loaded]:
         return [self._upload(image, uploaders[slot], stream) for slot, image in enumerate(images)]
 
-    def _upload(self, image: Any, uploader: Uploader, stream: int) -> _Loaded:
+    def _upload(
+        self, image: Any, uploader: Uploader, stream: int, *, all_rows: bool = False
+    ) -> _Loaded:
+        if isinstance(image, _Loaded):
+            return image
         if not isinstance(image, (np.ndarray, YuvImage)):
             on_gpu = read_gpu_image(image)
             self._gpu.wait(stream, on_gpu.stream)
             plan = _resizing(self._preprocess, *on_gpu.shape[:2])
             return _Loaded(image, plan, plan.taps, on_gpu.address, on_gpu.strides)
         plan = _resizing(self._preprocess, *image.shape[:2])
+        if all_rows:
+            plan = plan._replace(rows=None, staged_taps=plan.taps)
         if isinstance(image, YuvImage):
             return _upload_yuv(image, plan, uploader, stream)
         if (address := uploader.in_place(image, stream)) is not None:
@@ -190,6 +205,18 @@ class _Loaded(NamedTuple):
     address: int
     strides: tuple[int, ...]
     chroma: tuple[Any, ...] = _NO_CHROMA
+
+
+def _crop(whole: _Loaded, preprocess: Preprocess, x1: int, y1: int, x2: int, y2: int) -> _Loaded:
+    """Return a window of a frame of which all rows were uploaded."""
+    plan = _resizing(preprocess, y2 - y1, x2 - x1)
+    address = whole.address + y1 * whole.strides[0] + x1 * whole.strides[1]
+    chroma = whole.chroma
+    if isinstance(whole.image, YuvImage):
+        planes, strides, *rest = chroma
+        shift = y1 // 2 * strides[0] + x1 // 2 * strides[1]
+        chroma = ([plane + shift for plane in planes], strides, *rest)
+    return _Loaded(whole.image, plan, plan.taps, address, whole.strides, chroma)
 
 
 def _upload_yuv(image: YuvImage, plan: _Resizing, uploader: Uploader, stream: int) -> _Loaded:

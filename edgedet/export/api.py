@@ -113,6 +113,7 @@ def export_model(
         describe_export(model, names, preprocess),
         best_threshold=loaded.checkpoint.best_threshold,
         trained_size=trained,
+        trained_image_size=loaded.checkpoint.trained_image_size,
         holdout=loaded.checkpoint.holdout,
     )
     if ckpt is None and (preset := PRESETS.get(str(cfg))):  # Its published weights.

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -33,8 +33,9 @@ from edgedet.pipeline.stages import Detect
 from edgedet.pipeline.track import Choose, Track
 from edgedet.resolve import resolve_model
 from edgedet.signals import on_first_signal
-from edgedet.spec import ModelSpec
+from edgedet.spec import ModelSpec, Size
 from edgedet.terminal import console, progress_bar
+from edgedet.tiling.grid import Tile, is_far_larger, most_in_one_tile, read_tile
 from edgedet.tracking.counter import Anchor, require_anchor
 from edgedet.tracking.counts import Counts
 from edgedet.tracking.geometry import Line, Shape, Shapes, Zone, make_shapes
@@ -65,6 +66,9 @@ class Summary:
     tracks: int | None = None  # How many ids were given, if the run tracked.
     shapes: tuple[Shape, ...] = ()  # The lines and zones.
     counts: Counts = field(default_factory=Counts)  # Over all sources.
+    tile: Size | None = None  # The tiles' height and width, if the run had any.
+    # Sources far larger than the model's scale in which nothing was found, without tiles.
+    too_large: int = 0
 
     @property
     def fps(self) -> float:
@@ -79,6 +83,13 @@ class Summary:
             f"be missing. Export with --cfg-options {section}.max_per_img={2 * limit}"
         )
 
+    def tile_hint(self) -> str:
+        """Say that `too_large` sources gave nothing, and what may help."""
+        return (
+            f"Nothing was found in {_counted(self.too_large, 'source')} far larger than this "
+            "model's scale, where small objects vanish. Try --tile."
+        )
+
     def __str__(self) -> str:
         frames = _counted(self.frames, "frame")
         detections = _counted(self.detections.total(), "detection")
@@ -91,6 +102,10 @@ class Summary:
         ]
         if by_class:
             lines[-1] += f": {', '.join(by_class)}"
+        if self.tile:
+            lines[0] += ", in tiles of {}x{}".format(*self.tile)
+        if self.too_large:
+            lines.append(self.tile_hint())
         if self.tracks is not None:
             lines.append(_counted(self.tracks, "track"))
         lines += map(self._count_line, self.shapes)
@@ -125,9 +140,36 @@ class _CapCounter(Stage):
 
     def process(self, result: FrameResult) -> FrameResult:
         limit = self._summary.spec.decode.selection.max_per_img
-        if (result.detections.scores >= self._lowest_score).sum() >= limit:
+        wanted = result.detections.scores >= self._lowest_score
+        count = wanted.sum()
+        if count >= limit and (tile := self._summary.tile):  # The limit holds for each tile.
+            frame, boxes = result.frame, result.detections.boxes[wanted]
+            count = most_in_one_tile(boxes, frame.height, frame.width, tile)
+        if count >= limit:
             self._summary.capped += 1
         return result
+
+
+class _TooLargeCounter(Stage):
+    """Counts a source if its frames are far larger than the model's scale, and give nothing."""
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._may_count = summary.tile is None
+
+    def process(self, result: FrameResult) -> FrameResult:
+        frame = result.frame
+        self._may_count = (
+            self._may_count
+            and not len(result.detections)
+            and is_far_larger(self._summary.spec, frame.height, frame.width)
+        )
+        return result
+
+    def finish(self) -> Iterable[Event]:
+        if self._may_count:
+            self._summary.too_large += 1
+        return ()
 
 
 class _SummarySink(Sink):
@@ -170,6 +212,7 @@ def infer(
     backend: str | None = None,
     max_frames: int | None = None,
     fps: float | None = None,
+    tile: Tile = False,
     track: bool = False,
     lines: Shapes | None = None,
     zones: Shapes | None = None,
@@ -191,7 +234,7 @@ def infer(
             or else 0.3. Also by class: "0.4,car=0.6" or {"*": 0.4, "car": 0.6}. Tracks start
             from this score, and lower ones continue them.
         classes: The names of the classes to keep. By default, all.
-        device, backend: As in `Detector`.
+        device, backend, tile: As in `Detector`. An open one keeps its own.
         max_frames: Stop after this many frames, counted over all sources.
         fps: Look at this many frames a second of each source.
         track: Give each object an id. `lines` and `zones` imply it.
@@ -209,6 +252,8 @@ def infer(
     """
     read_thresholds(score_thr)
     require_anchor(anchor)
+    if read_tile(tile) and isinstance(model, Detector):
+        raise EdgedetError("An open Detector keeps its own tiles. Give `tile` to the Detector.")
     shapes = (*make_shapes(Line, lines), *make_shapes(Zone, zones))
     if events_path is not None and not shapes:
         raise EdgedetError("Events come from lines and zones. Add a --line or a --zone.")
@@ -234,7 +279,7 @@ def infer(
         )
         lowest = float(lowest_useful_score(wanted.lowest)) if track else wanted.lowest
         if not isinstance(model, Detector):
-            model = Detector(model, score_thr=lowest, device=device, backend=backend)
+            model = Detector(model, score_thr=lowest, device=device, backend=backend, tile=tile)
             stack.enter_context(model)
         elif track and (model.score_thr or 0) > lowest:
             log.warning("This Detector drops the weak boxes that continue tracks: omit score_thr.")
@@ -255,11 +300,12 @@ def infer(
             thresholds=str(wanted),
             tracks=0 if track else None,
             shapes=shapes,
+            tile=model.tile,
         )
 
         def make_stages(name: str) -> list[Stage]:
             last = Track(name, wanted, shapes, anchor=anchor) if track else Choose(wanted)
-            return [_CapCounter(summary, wanted.lowest), last]
+            return [_CapCounter(summary, wanted.lowest), last, _TooLargeCounter(summary)]
 
         started = time.perf_counter()
         total = min(filter(None, (opened.frame_count, max_frames)), default=None)
@@ -272,8 +318,11 @@ def infer(
         summary.seconds = time.perf_counter() - started
         if progress:
             console.print(str(summary))
-        elif summary.capped:
-            log.warning("%s", summary.cap_note())
+        else:
+            if summary.capped:
+                log.warning("%s", summary.cap_note())
+            if summary.too_large:
+                log.warning("%s", summary.tile_hint())
     if signals:
         signal.raise_signal(signals[0])
     return summary

@@ -37,6 +37,7 @@ class Checkpoint:
     ranges: dict[str, float] = field(default_factory=dict)  # Learned by --qat.
     best_threshold: float | None = None  # The score from which boxes gave the best counts.
     trained_size: Size | None = None  # The input size, if edgedet trained these weights.
+    trained_image_size: Size | None = None  # That of a typical training image, before resizing.
     dataset: str | None = None  # The absolute path of the data that it was trained on.
     holdout: int | None = None  # The version of the rule that held images out of unsplit data.
     resume: dict[str, Any] | None = None
@@ -133,7 +134,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         # Only training can have made the weights of a preset that has no published ones.
         trained = own["preset"] not in (None, *_PUBLISHED_IN_FORMAT_1)
         own = {"holdout": 1, "trained_size": settings["input_size"] if trained else None, **own}
-    trained_size = own.get("trained_size")
+    trained_size, image_size = own.get("trained_size"), own.get("trained_image_size")
     return Checkpoint(
         weights=weights,
         classes=classes,
@@ -142,6 +143,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
         ranges=own["ranges"],
         best_threshold=own.get("best_threshold"),
         trained_size=(trained_size[0], trained_size[1]) if trained_size else None,
+        trained_image_size=(image_size[0], image_size[1]) if image_size else None,
         dataset=own.get("dataset"),
         holdout=own.get("holdout"),
         resume=content.get("resume"),
@@ -158,6 +160,7 @@ def write_checkpoint(path: PathLike, checkpoint: Checkpoint) -> None:
         "ranges": checkpoint.ranges,
         "best_threshold": checkpoint.best_threshold,
         "trained_size": checkpoint.trained_size,
+        "trained_image_size": checkpoint.trained_image_size,
         "dataset": checkpoint.dataset,
         "holdout": checkpoint.holdout,
     }

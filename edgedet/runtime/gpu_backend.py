@@ -157,6 +157,18 @@ class GpuBackend(ABC):
             for i, n in enumerate(counts[: len(images)].tolist())
         ]
 
+    def detect_windows(self, image: Any, windows: Sequence[Sequence[int]]) -> list[Detections]:
+        """Detect in any number of (x1, y1, x2, y2) parts of an image, which is uploaded once.
+
+        Each result is in its window's own pixels. In a `YuvImage`, the corners must be even.
+        """
+        with self._loaded([]) as state:
+            crops = state.letterbox.crops(image, windows, state.stream)
+        found = []
+        for start in range(0, len(crops), self.spec.batch):
+            found += self.detect(crops[start : start + self.spec.batch])
+        return found
+
     def run_network(self, images: Sequence[Any]) -> Sequence[np.ndarray]:
         """A plan that keeps `decode.tensors` inside gives its count, boxes, scores and labels."""
         outputs = []

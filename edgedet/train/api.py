@@ -118,6 +118,7 @@ def train(
             settings=settings,
             best_threshold=last.best_threshold if last else None,
             trained_size=_trained_size(model.config, dataset.train),
+            trained_image_size=_typical_size(dataset.train),
             dataset=str(Path(data).resolve()),
             holdout=holdout,
         )
@@ -169,6 +170,14 @@ def _trained_size(config: ModelConfig, split: Split) -> Size:
     heights, widths = split.sizes.T
     mostly_tall = (heights > widths).mean() > 0.5
     return (width, height) if turns and mostly_tall else (height, width)
+
+
+def _typical_size(split: Split) -> Size:
+    """Return the height and width of the image whose area is the median."""
+    height, width = sorted(split.sizes.tolist(), key=lambda size: size[0] * size[1])[
+        len(split) // 2
+    ]
+    return height, width
 
 
 def _workers(config: TrainConfig, processes: Processes, maker: BatchMaker) -> int:

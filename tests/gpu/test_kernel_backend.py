@@ -4,7 +4,7 @@ import gc
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -15,14 +15,19 @@ from support.yuv import yuv_noise
 
 from edgedet.cuda import driver
 from edgedet.cuda.driver import Gpu, Tensor, call, using_gpu
+from edgedet.cuda.upload import Uploader
 from edgedet.cuda.versions import bindings_major
 from edgedet.engine import check_process
 from edgedet.errors import EdgedetError
 from edgedet.runtime import gpu_backend
 from edgedet.runtime.gpu_backend import GpuBackend
 from edgedet.runtime.letterbox import letterbox
+from edgedet.runtime.overlap import Lanes
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import Coder, Decode, Level, ModelSpec, Preprocess, Selection
+from edgedet.tiling.grid import windows
+from edgedet.tiling.merge import merge
+from edgedet.tiling.overlap import TiledOverlap, crops
 
 pytestmark = pytest.mark.gpu
 
@@ -277,3 +282,30 @@ def test_the_next_batch_may_be_uploaded_during_this_one():
         for batch, following in pairwise(batches):  # The last is still waiting when it closes.
             backend.prefetch(following)
             check(backend, batch)
+
+
+@pytest.mark.parametrize("kind", ["bgr", "strided", "pinned", "gpu", "yuv420p", "nv12"])
+def test_tiles_are_cut_from_one_upload(gpu, monkeypatch, kind):
+    uploads, staged = [], Uploader.staged
+    monkeypatch.setattr(Uploader, "staged", lambda *args: uploads.append(1) or staged(*args))
+    image = given = np.random.default_rng(0).integers(0, 256, (100, 70, 3), np.uint8)
+    with closing(Identity()) as backend:
+        if kind == "strided":
+            image = given = image[::-1, :, ::-1]
+        elif kind == "pinned":
+            given = backend.pinned_frame(100, 70)
+            given[:] = image
+        elif kind == "gpu":
+            given = GpuArray(gpu, image)
+        elif kind != "bgr":
+            image = given = yuv_noise(100, 70, kind)
+        parts = windows(100, 70, (36, 44))
+        found = backend.detect_windows(given, parts.tolist())
+        assert len(uploads) == (kind not in ("pinned", "gpu"))
+        for tile, one in zip(crops(image, parts), found, strict=True):
+            [alone] = backend.detect([tile])
+            assert len(one) and one.to_json() == alone.to_json()
+
+        tiled = TiledOverlap(backend, Lanes(backend), nullcontext, lambda found: found, (36, 44))
+        [merged] = tiled.submit([given]) + tiled.drain()
+        assert merged.to_json() == merge(found, parts, SPEC.decode.selection).to_json()

@@ -91,6 +91,8 @@ def test_an_exported_model_carries_what_training_learned(run, scenes, tmp_path, 
     assert spec.threshold == spec.best_threshold == pytest.approx(best, abs=1e-3)
     assert read_checkpoint(run.last).best_threshold == spec.best_threshold
     assert (spec.trained_size, spec.holdout) == (SIZE, HOLDOUT)
+    assert list(spec.trained_image_size) in load_split(scenes, "train").sizes.tolist()
+    assert evaluate(run.best, data=scenes, tile=True).best_threshold == best  # One tile each.
     assert spec.decode.selection.nms_group == "all"
     assert main(["info", str(tmp_path / "m.onnx")]) == 0
     shown = capsys.readouterr().out
