@@ -200,6 +200,9 @@ class Decode:
     # `score_thr` and `nms_pre` have chosen the candidates.
     centerness: bool = False
     class_deltas: bool = False  # Whether each class has its own `deltas`: (B, N, 4 * C).
+    # Whether the last of the C columns is no class, but the best score of those that the export
+    # left out. It can win a row under `best_class_only`, and is itself never a candidate.
+    rest_column: bool = False
 
     def __post_init__(self) -> None:
         finished, grid = self.boxes == "finished", self.boxes == "grid_deltas"
@@ -280,7 +283,8 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         require(1 <= self.batch <= MAX_BATCH, f"batch must be 1 to {MAX_BATCH}, not {self.batch}")
-        require(0 < len(self.classes) == self.decode.num_classes, "each class needs one name")
+        named = self.decode.num_classes - self.decode.rest_column
+        require(0 < len(self.classes) == named, "each class needs one name")
         from_rois = self.decode.boxes == "roi_deltas"
         require(from_rois == (self.two_stage is not None), "roi_deltas and two_stage go together")
         require(not from_rois or self.preprocess.padding != "centred", "RoIs cannot be centred")
