@@ -103,12 +103,15 @@ def resize_by_taps(image: Pixels, height: int, width: int, opencv: bool) -> np.n
 
 def _blend(pixels: np.ndarray, plan: _Plan, band: slice, opencv: bool) -> np.ndarray:
     """Return a band of output rows. First blend along their source rows, then between those."""
-    lines = pixels[plan.rows[:, band]]
-    taps = [lines.take(cells, axis=2, mode="wrap").view(np.uint8) for cells in plan.columns]
+    rows = plan.rows[:, band]
+    first = rows[0, 0]
+    # Each source row is blended once, though in a mild shrink two output rows read it.
+    lines, rows = pixels[first : rows[-1, -1] + 1], rows - first
+    taps = [lines.take(cells, axis=1, mode="wrap").view(np.uint8) for cells in plan.columns]
     if plan.picks:
-        return taps[0][0]
+        return taps[0][rows[0]]
     if plan.averages:
-        sums = np.add(taps[0], taps[1], dtype=np.uint16)
+        sums = np.add(taps[0], taps[1], dtype=np.uint16)[rows]
         return (sums[0] + sums[1] + 2) >> 2
     along = taps[0].astype(plan.column_weights.dtype)
     along *= plan.column_weights[0]
@@ -119,6 +122,7 @@ def _blend(pixels: np.ndarray, plan: _Plan, band: slice, opencv: bool) -> np.nda
     # The weights add 22 fractional bits. OpenCV drops 4, then 16, and rounds the last 2.
     if opencv:
         along >>= 4
+    along = along[rows]
     along *= plan.row_weights[:, band]
     if opencv:
         along >>= 16

@@ -28,6 +28,7 @@ JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 # One JPEG's end, and any padding, right before another's start.
 _JPEG_JOINT = re.compile(rb"\xff\xd9[\x00\xff\r\n]{0,4096}?(?=\xff\xd8\xff)")
+_BAND_PIXELS = 1 << 16
 _MAX_PREVIEWS = 8  # Small JPEGs that may come before the end of the first frame.
 _WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _ENOUGH_CONTRAST = 0.8  # Samples that span less of their white level than this are stretched.
@@ -165,14 +166,18 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _picture(pixels: np.ndarray, order: str) -> Image.Image:
-    return Image.frombytes(
-        "RGB", (pixels.shape[1], pixels.shape[0]), pixels.tobytes(), "raw", order
-    )
+    size = pixels.shape[1], pixels.shape[0]
+    return Image.frombytes("RGB", size, np.ascontiguousarray(pixels).data, "raw", order)
 
 
 def _pixels(image: Image.Image, order: str) -> np.ndarray:
-    data = bytearray(image.tobytes("raw", order))  # So that the array can be written to.
-    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, 3)
+    """Copy in bands that fit the cache. Pillow's own way copies the whole image three times."""
+    width, height = image.size
+    pixels, rows = np.empty((height, width, 3), np.uint8), max(_BAND_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        band = image.crop((0, top, width, min(top + rows, height))).tobytes("raw", order)
+        pixels[top : top + rows] = np.frombuffer(band, np.uint8).reshape(-1, width, 3)
+    return pixels
 
 
 def check_size(height: int, width: int, name: object) -> None:
