@@ -112,6 +112,8 @@ class Postprocessor:
             if self.decode.scores == "logits":
                 scores = _sigmoid(scores)
             above = scores > selection.score_thr
+            if self.decode.rest_column:
+                above &= index % classes != classes - 1
             chosen.append(_best(index[above] + start * classes, scores[above], selection.nms_pre))
         indices, level_scores = zip(*chosen, strict=True)
         return np.concatenate(indices), np.concatenate(level_scores)
@@ -134,7 +136,7 @@ class Postprocessor:
             return rows * level.shape[1] + ranked.argmax(axis=1)
 
         crowding = int(np.count_nonzero(passed)) // limit if limit else 0
-        if limit and are_logits and crowding >= _CROWDED:
+        if limit and are_logits and crowding >= _CROWDED and not self.decode.rest_column:
             # The level's best `limit` score no less than those of any sample. An odd step
             # seldom divides the number of classes, so the sample covers them.
             sample = _sigmoid(values[:: math.isqrt(crowding) | 1])
