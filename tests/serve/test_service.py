@@ -11,6 +11,8 @@ from serve.receivers import Hook, Mosquitto, as_sent, first_copies, needs_mosqui
 from serve.sites import MIDDLE, walk
 from support.toy import toy_model
 
+import edgedet
+
 needs_mediamtx = pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs MediaMTX")
 
 
@@ -86,16 +88,14 @@ def test_with_no_site_file_a_camera_joins_late_and_sigterm_ends_its_visits(tmp_p
 @pytest.mark.exhaustive
 @needs_mosquitto
 def test_the_person_clip_gives_its_six_crossings(tmp_path, test_data):
-    from edgedet.zoo import store
-    from edgedet.zoo.catalog import find
-
+    edgedet.export_model(test_data / "models/yolox_nano.onnx", tmp_path / "m.onnx", names="coco")
     door = {
         "source": (test_data / "data/videos/one-by-one-person-detection.mp4").absolute(),
         "classes": "person",
         "lines": {"entrance": [620, 432, 620, 0]},
     }
     with Mosquitto(tmp_path) as broker:
-        site = {"model": store.model_file(find("yolox-nano"), "cpu"), "cameras": {"door": door}}
+        site = {"model": "m.onnx", "cameras": {"door": door}}
         site["mqtt"] = {"host": "127.0.0.1", "port": broker.port}
         with Service(tmp_path, site) as service:
             play_to_the_end(service, 6, seconds=300)
