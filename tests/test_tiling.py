@@ -104,6 +104,12 @@ def test_neighbours_and_an_object_inside_another_stay_apart():
     assert_finds(merge(seen_in(parts, boxes), parts, Selection()).boxes, boxes, iou=0.999)
 
 
+def test_a_piece_too_weak_to_shape_a_box_changes_nothing():
+    parts = windows(96, 224, TILE)
+    found = seen_in(parts[:1], [(60, 20, 200, 60)]) + seen_in(parts[1:], [(60, 20, 200, 60)], 0.1)
+    assert merge(found, parts, Selection()).boxes.tolist() == [[60, 20, 128, 60]]
+
+
 def test_every_way_of_calling_a_detector_finds_small_objects(model):
     image = toy_scene(240, 420, SMALL)
     with Detector(model, tile=TILE, score_thr=0.3) as detector:

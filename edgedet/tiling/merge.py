@@ -50,10 +50,10 @@ def merge(parts: Sequence[Detections], windows: np.ndarray, selection: Selection
     objects = _objects(pieces, _matches(pieces, windows))
     best = np.array([members[0] for members in objects], np.intp)
     boxes = pieces.boxes[best]
-    for row in pieces.cut[best].any(axis=1).nonzero()[0]:
+    for row in np.flatnonzero(pieces.cut[best].any(axis=1)):
         boxes[row] = _whole_box(pieces, objects[row])
     iou_thr = selection.iou_thr if selection.use_nms else _IOU_WITHOUT_NMS
-    kept = nms(boxes, groups[best], iou_thr, len(boxes))
+    kept = _survivors(boxes, groups[best], iou_thr, windows)
     best = best[kept]
     return Detections(boxes[kept], pieces.scores[best], pieces.labels[best], parts[0].classes)
 
@@ -96,14 +96,13 @@ def _seen_better_next_door(pieces: _Pieces, windows: np.ndarray) -> np.ndarray:
 def _matches(pieces: _Pieces, windows: np.ndarray) -> list[list[int]]:
     """Return, for each box, those of other windows that may show its object, best first."""
     boxes, labels = pieces.boxes, pieces.labels
-    x1, y1, x2, y2 = np.ascontiguousarray(boxes.T)
+    sides = np.ascontiguousarray(boxes.T)
     # A box clipped to its own window is itself, so only the other's window is left to clip to.
     matches: list[list[int]] = [[] for _ in boxes]
     for index in np.unique(pieces.window).tolist():
-        left, top, right, bottom = window = windows[index]
-        reaching_in = (x1 < right) & (x2 > left) & (y1 < bottom) & (y2 > top)
+        window = windows[index]
         own = (pieces.window == index).nonzero()[0]
-        others = (reaching_in & (pieces.window > index)).nonzero()[0]
+        others = (_reach_into(window, sides) & (pieces.window > index)).nonzero()[0]
         touching = pairwise_iou(boxes[own], boxes[others]) > 0
         rows, columns = (touching & (labels[own, None] == labels[others])).nonzero()
         first, second = own[rows], others[columns]
@@ -121,7 +120,7 @@ def _matches(pieces: _Pieces, windows: np.ndarray) -> list[list[int]]:
 def _objects(pieces: _Pieces, matches: list[list[int]]) -> list[list[int]]:
     """Group the boxes. Return those that shape each object, of which the first is its best."""
     scores, window = pieces.scores.tolist(), pieces.window.tolist()
-    is_cut = pieces.cut.any(axis=1).tolist()
+    is_cut = [any(sides) for sides in pieces.cut.tolist()]
     taken = [False] * len(scores)
     objects = []
     for best in range(len(scores)):
@@ -143,12 +142,31 @@ def _objects(pieces: _Pieces, matches: list[list[int]]) -> list[list[int]]:
 
 
 def _whole_box(pieces: _Pieces, members: list[int]) -> np.ndarray:
-    """Return the best piece's box, with each cut side moved out to where the object ends."""
+    """Return the best of an object's boxes that is not cut, or else the box around all pieces."""
     boxes, cut = pieces.boxes[members], pieces.cut[members]
-    whole = (~cut.any(axis=1)).nonzero()[0]
+    whole = np.flatnonzero(~cut.any(axis=1))
     if len(whole):
         return boxes[whole[0]]
     return (boxes * _OUTWARD).max(axis=0) * _OUTWARD
+
+
+def _survivors(
+    boxes: np.ndarray, groups: np.ndarray, iou_thr: float, windows: np.ndarray
+) -> np.ndarray:
+    """Return (N,) whether boxes survive NMS. It runs tile by tile, as far boxes cannot meet."""
+    alive, sides = np.ones(len(boxes), bool), np.ascontiguousarray(boxes.T)
+    sizes = windows[:, 2:] - windows[:, :2]
+    for tile in windows[(sizes == sizes[0]).all(axis=1)]:
+        rows = np.flatnonzero(alive & _reach_into(tile, sides))
+        alive[rows] = False
+        alive[rows[nms(boxes[rows], groups[rows], iou_thr, len(rows))]] = True
+    return alive
+
+
+def _reach_into(window: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Return (N,) whether boxes, given as (4, N) sides, have a part in a window."""
+    (left, top, right, bottom), (x1, y1, x2, y2) = window, sides
+    return (x1 < right) & (x2 > left) & (y1 < bottom) & (y2 > top)
 
 
 def _intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
