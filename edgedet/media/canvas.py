@@ -27,7 +27,7 @@ ImageKind = TypeVar("ImageKind", bound=Pixels)
 
 
 class _Plane(NamedTuple):
-    pixels: np.ndarray  # (H, W, channels) uint8
+    pixels: np.ndarray  # uint8: (H, W, 3) for BGR, or else (H, W).
     step: int  # Image pixels to one of its own, on each axis.
     channels: slice  # Its part of a colour.
 
@@ -52,7 +52,7 @@ class Canvas(Generic[ImageKind]):
         self.height, self.width = image.shape[:2]
         if isinstance(self.image, YuvImage):
             self._planes = [
-                _Plane(plane[..., None], 2 if index else 1, slice(index, index + 1))
+                _Plane(plane, 2 if index else 1, slice(index, index + 1))
                 for index, plane in enumerate(self.image.planes)
             ]
         else:
@@ -60,6 +60,7 @@ class Canvas(Generic[ImageKind]):
         # Straight edges lie on this grid, so that their colour does not bleed.
         self._grid = self._planes[-1].step
         self._levels: dict[Color, Color] = {}
+        self._is_yuv = isinstance(image, YuvImage)
         scale = math.sqrt(self.height * self.width)
         self.line_width = max(round(scale / _LINES_ACROSS), _MIN_LINE)
         # Even, so that mixed image sizes share cached text.
@@ -68,17 +69,23 @@ class Canvas(Generic[ImageKind]):
     def box(self, box: Sequence[float], color: Color) -> None:
         """Draw the outline of an (x1, y1, x2, y2) box. A line at the image's edge stays in view."""
         line = max(self.line_width // self._grid, 1) * self._grid
-        half = line // 2
-        x1, y1, x2, y2 = (round(side) for side in box)
-        left, right = (self._snap(x, self.width) for x in (x1 - half, x2 + half))
-        top, bottom = (self._snap(y, self.height) for y in (y1 - half, y2 + half))
+        half, snap = line // 2, self._snap
+        x1, y1, x2, y2 = map(round, box)
+        left, right = snap(x1 - half, self.width), snap(x2 + half, self.width)
+        top, bottom = snap(y1 - half, self.height), snap(y2 + half, self.height)
         levels = self._in_planes(color)
         for pixels, step, channels in self._planes:
             area = pixels[top // step : bottom // step, left // step : right // step]
-            # A whole row of the colour, as NumPy would spread a single pixel three bytes at a time.
-            row, thickness = _row(levels[channels], self.width)[: area.shape[1]], line // step
-            area[:thickness] = area[-thickness:] = row
-            area[:, :thickness] = area[:, -thickness:] = row[:thickness]
+            thickness = line // step
+            across: int | np.ndarray
+            down: int | np.ndarray
+            if self._is_yuv:
+                across = down = levels[channels.start]
+            else:  # A whole row of the colour, as NumPy would spread a pixel three bytes at a time.
+                across = _row(levels, self.width)[: area.shape[1]]
+                down = across[:thickness]
+            area[:thickness] = area[-thickness:] = across
+            area[:, :thickness] = area[:, -thickness:] = down
 
     def label(self, words: Sequence[str], x: float, y: float, color: Color) -> None:
         """Write black words on `color`, above and right of a point, or as near as they fit.
@@ -87,15 +94,20 @@ class Canvas(Generic[ImageKind]):
         """
         paper, ink = self._in_planes(color), self._in_planes(BLACK)
         tags = [_tag(word, self.text_size, paper, ink, self._grid) for word in words]
-        height, width = len(tags[0][0]), sum(tag[0].shape[1] for tag in tags)
+        height, width = len(tags[0][0]), sum([tag[0].shape[1] for tag in tags])
         left = self._snap(min(round(x) - self.line_width // 2, self.width - width), self.width)
         top = round(y) - height if y >= height else round(y)
         top = self._snap(min(top, self.height - height), self.height)
-        for tag in tags:
-            for (pixels, step, _), part in zip(self._planes, tag, strict=True):
-                area = pixels[top // step :, left // step :][: len(part), : part.shape[1]]
-                area[:] = part[: len(area), : area.shape[1]]
-            left += tag[0].shape[1]
+        fits = height <= self.height and width <= self.width
+        for index, (pixels, step, _) in enumerate(self._planes):
+            rows, start = pixels[top // step : (top + height) // step], left // step
+            for tag in tags:
+                part = tag[index]
+                if not fits:
+                    part = part[: len(rows), : rows.shape[1] - start]
+                end = start + part.shape[1]
+                rows[:, start:end] = part
+                start = end
 
     def polyline(
         self, points: ArrayLike, color: Color, *, width: int | None = None, closed: bool = False
@@ -133,7 +145,8 @@ class Canvas(Generic[ImageKind]):
         self._paint(_stencils(text, top, left, self._grid), color, 1.0)
 
     def _snap(self, position: int, limit: int) -> int:
-        return min(max(position, 0), limit) // self._grid * self._grid
+        inside = 0 if position < 0 else limit if position > limit else position
+        return inside - inside % self._grid
 
     def _in_planes(self, color: Color) -> Color:
         if not isinstance(self.image, YuvImage):
@@ -150,7 +163,7 @@ class Canvas(Generic[ImageKind]):
             where, cover = stencils[step]
             weight = cover.astype(np.uint16) * strength // 255  # From 0 to 256.
             for channel, level in enumerate(list(levels)[channels]):
-                plane = pixels[..., channel]
+                plane = np.atleast_3d(pixels)[..., channel]
                 plane[where] = (plane[where] * (256 - weight) + weight * level + 128) >> 8
 
 
@@ -216,7 +229,7 @@ def _row(levels: tuple[int, ...], length: int) -> np.ndarray:
 
 @lru_cache(maxsize=2048)
 def _tag(text: str, size: int, paper: Color, ink: Color, grid: int) -> list[np.ndarray]:
-    """Return text on a plain ground, as (h, w, channels) for each of a canvas's planes."""
+    """Return text on a plain ground, shaped for each of a canvas's planes."""
     mask = _ink(text, size)
 
     def blend(step: int, channels: slice) -> np.ndarray:
@@ -225,7 +238,7 @@ def _tag(text: str, size: int, paper: Color, ink: Color, grid: int) -> list[np.n
 
     if grid == 1:
         return [blend(1, slice(0, 3))]
-    return [blend(1, slice(0, 1)), blend(grid, slice(1, 2)), blend(grid, slice(2, 3))]
+    return [blend(step, slice(i, i + 1))[..., 0] for i, step in enumerate((1, grid, grid))]
 
 
 @lru_cache(maxsize=2048)
