@@ -81,3 +81,14 @@ def test_whole_runs_are_compared_frame_by_frame(benchmark, monkeypatch):
     monkeypatch.setattr(ultralytics_rows, "read_spec", lambda _: int8)
     assert compare(run) == {"checked": "100% of 4 boxes are on both sides"}
     assert compare([run[0][:1], []]) == {"problem": "67% of 3 boxes are on both sides"}
+
+
+@pytest.mark.parametrize("changes", [{"boxes": 500, "track": True}, {"kind": "folder"}])
+def test_a_workload_gives_every_frame_its_boxes(benchmark, tmp_path, changes):
+    from benchmarks.bench import Bench
+    from benchmarks.workload_rows import Workload, measure
+
+    bench = Bench(tmp_path, device="cpu", backend="onnx", threads=1, rounds=1, scale=0.01)
+    work = Workload(size="240p", annotate=True, **changes)
+    row = measure(bench, work)
+    assert (row.problem, row.checked) == (None, f"{2 * work.boxes} boxes in 2 frames")

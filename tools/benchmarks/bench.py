@@ -40,6 +40,7 @@ class Bench:
         backend: "plan", "torchscript" or "onnx".
         scale: Shrinks the models' inputs, for a trial run.
         yolo, video: For the rows against Ultralytics, in place of seeded weights and a made clip.
+        trained: A checkpoint or another tool's ONNX file, whose INT8 boxes on `video` are checked.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class Bench:
         scale: float,
         yolo: Path | None = None,
         video: Path | None = None,
+        trained: Path | None = None,
     ) -> None:
-        self.yolo, self.video = yolo, video
+        self.yolo, self.video, self.trained = yolo, video, trained
         self.folder = folder / f"{device}-{scale:g}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.device, self.backend, self.on_gpu = torch.device(device), backend, device == "cuda"

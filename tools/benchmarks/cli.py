@@ -20,6 +20,7 @@ from benchmarks import (
     tracking_rows,
     training_rows,
     ultralytics_rows,
+    workload_rows,
 )
 from benchmarks.bench import Bench
 from benchmarks.measure import Row
@@ -36,6 +37,11 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "start-up": ((CPU,), command_rows.start_up),
     "ultralytics": ((CPU, GPU), ultralytics_rows.against_ultralytics),
     "nano-int8": ((CPU,), pipeline_rows.small_int8),
+    "trained-int8": ((), ultralytics_rows.trained_int8),
+    **{
+        f"workloads-{size.lower()}": ((CPU,), partial(workload_rows.workloads, size=size))
+        for size in ("240p", "4K")
+    },
     "bare-onnx": ((CPU,), pipeline_rows.against_bare_onnx),
     "int8": ((CPU,), pipeline_rows.int8_against_torchvision),
     **{
@@ -55,7 +61,7 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "tracking": ((CPU,), tracking_rows.tracking),
     "training": ((CPU, GPU), training_rows.training_step),
 }
-_CPU_ONLY = {"bare-onnx", "int8", "nano-int8"}
+_CPU_ONLY = {"bare-onnx", "int8", "nano-int8", "trained-int8", "workloads-240p", "workloads-4k"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             scale=args.scale,
             yolo=args.yolo,
             video=args.video,
+            trained=args.trained,
         )
         for group in args.groups:
             _, measure = GROUPS[group]
@@ -115,7 +122,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--scale", type=float, default=1.0, help="shrink the models' inputs, for a trial run")
     add("--work-dir", type=Path, help="keep the models here, and use those that are here")
     add("--yolo", type=Path, metavar="PT", help="Ultralytics' weights, in place of seeded ones")
-    add("--video", type=Path, help="the video for the ultralytics group (default: a made one)")
+    add("--video", type=Path, help="for ultralytics (default: a made one) and trained-int8")
+    add("--trained", type=Path, metavar="MODEL", help="for trained-int8: what `export` can take")
     add("--json", metavar="FILE", help="also write the rows here")
     args = parser.parse_intermixed_args(argv)
     on_gpu = args.device == GPU
@@ -124,6 +132,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     runnable = GROUPS.keys() - _CPU_ONLY if on_gpu else set(GROUPS)
     if unknown := set(args.groups) - runnable:
         parser.error(f"there is no group {min(unknown)} on {args.device}")
+    if "trained-int8" in args.groups and not (args.trained and args.video):
+        parser.error("trained-int8 needs --trained, and a --video of what that model detects")
     if on_gpu and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA GPU")
     if args.backend == ("onnx" if on_gpu else "plan"):

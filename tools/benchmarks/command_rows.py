@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import numpy as np
 from benchmarks.bench import FRAME_SIZE, Bench
 from benchmarks.measure import Row
 from edgedet.files import atomic_write
+from edgedet.spec import Size
 
 _FIRST_RESULT = "import sys, cv2, edgedet; edgedet.Detector(sys.argv[1])(cv2.imread(sys.argv[2]))"
 _VIDEO_FRAMES = 300
@@ -76,19 +78,21 @@ def _frame_count(bench: Bench) -> int:
     return max(round(_VIDEO_FRAMES * bench.scale), 10)
 
 
-def clip(bench: Bench) -> Path:
-    """Return a 1080p H.264 video, at about 6 Mbit/s, of a camera that pans over the first frame."""
+def clip(bench: Bench, size: Size = FRAME_SIZE, frames: int | None = None) -> Path:
+    """Return H.264 video of a camera that pans over the first frame. At 1080p it has 6 Mbit/s."""
     import av
 
-    file = bench.folder / "clip-6mbit.mp4"
+    frames = frames or _frame_count(bench)
+    file = bench.folder / f"clip-{size[0]}p-{frames}.mp4"
     if file.exists():
         return file
-    scene: np.ndarray = cv2.blur(bench.frames[0], (3, 3))
+    scene: np.ndarray = cv2.resize(cv2.blur(bench.frames[0], (3, 3)), size[::-1])
     with atomic_write(file) as temporary, av.open(str(temporary), "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        (stream.height, stream.width), stream.bit_rate = FRAME_SIZE, 6_000_000
+        stream.height, stream.width = size
+        stream.bit_rate = round(6_000_000 * math.prod(size) / math.prod(FRAME_SIZE))
         stream.codec_context.colorspace = _BT601  # Said outright, so every decoder reads it alike.
-        for index in range(_frame_count(bench)):
+        for index in range(frames):
             frame = av.VideoFrame.from_ndarray(np.roll(scene, 3 * index, 1), format="bgr24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -34,14 +34,45 @@ _SAME_PLACE = 0.5  # IoU.
 _LEAST_TRAINED, _LEAST_SEEDED = 0.85, 0.5
 
 
+class Runners:
+    """Each contestant's process, which starts on first use and ends with `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._processes: dict[Contestant, subprocess.Popen[str]] = {}
+
+    def time(self, *contestants: Contestant, rounds: int) -> list[float]:
+        """Return each one's milliseconds for a whole run, loaded and warm."""
+        runs = [lambda _, one=one: self._ask(one, "run") for one in contestants]
+        return in_turn(runs, [None], rounds, turn_s=0)
+
+    def boxes(self, contestant: Contestant) -> list[Any]:
+        """Return each frame's rows of box, score and label, from its last run or a first one."""
+        if contestant not in self._processes:
+            self._ask(contestant, "run")
+        return self._ask(contestant, "boxes")
+
+    def _ask(self, contestant: Contestant, request: str) -> Any:
+        if contestant not in self._processes:
+            command = [sys.executable, video_run.__file__, json.dumps(asdict(contestant))]
+            self._processes[contestant] = self._stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            )
+        process = self._processes[contestant]
+        assert process.stdin and process.stdout
+        print(request, file=process.stdin, flush=True)
+        if not (answer := process.stdout.readline()):
+            raise RuntimeError(f"{contestant.tool} failed on {contestant.model}")
+        return json.loads(answer)
+
+
 class Contest:
     """The video, each side's files and the running contestants. Files are made once."""
 
     def __init__(self, bench: Bench, stack: ExitStack) -> None:
-        self._bench, self._stack = bench, stack
+        self._bench, self._runners = bench, Runners(stack)
         self._seeded = runpy.run_path(str(_SEEDED_YOLO))
         self._yolo = self._seeded["import_ultralytics"]().YOLO  # Offline, also in the children.
-        self._processes: dict[Contestant, subprocess.Popen[str]] = {}
         self.video = bench.video or clip(bench)
         self.folder = bench.folder / (bench.yolo.stem if bench.yolo else "seeded-yolo26n")
         self.folder.mkdir(exist_ok=True)
@@ -113,12 +144,8 @@ class Contest:
 
         That is the peer itself, unless it rounds more than we do.
         """
-        runs = [lambda _, one=one: self._ask(one, "run") for one in (ours, peer)]
-        ours_ms, peer_ms = in_turn(runs, [None], self._bench.rounds, turn_s=0)
-        found = self._ask(ours, "boxes")
-        if reference is not None and reference not in self._processes:
-            self._ask(reference, "run")
-        expected = self._ask(reference or peer, "boxes")
+        ours_ms, peer_ms = self._runners.time(ours, peer, rounds=self._bench.rounds)
+        found, expected = self._runners.boxes(ours), self._runners.boxes(reference or peer)
         return Row(
             name=f"YOLO26n, a frame of video: {name}",
             ours_ms=ours_ms / len(found),
@@ -126,19 +153,6 @@ class Contest:
             target=(">=", target),
             **compare_runs(expected, found, Path(ours.model), seeded=not self._bench.yolo),
         )
-
-    def _ask(self, contestant: Contestant, request: str) -> Any:
-        if contestant not in self._processes:
-            command = [sys.executable, video_run.__file__, json.dumps(asdict(contestant))]
-            self._processes[contestant] = self._stack.enter_context(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            )
-        process = self._processes[contestant]
-        assert process.stdin and process.stdout
-        print(request, file=process.stdin, flush=True)
-        if not (answer := process.stdout.readline()):
-            raise RuntimeError(f"{contestant.tool} failed on {contestant.model}")
-        return json.loads(answer)
 
 
 def compare_runs(
@@ -193,6 +207,37 @@ def against_ultralytics(bench: Bench) -> Iterator[Row]:
     with ExitStack() as stack:
         contest = Contest(bench, stack)
         yield from _gpu_rows(contest) if bench.on_gpu else _cpu_rows(contest)
+
+
+def trained_int8(bench: Bench) -> Iterator[Row]:
+    """Whole runs of a trained model in INT8, against itself in FP32 on ONNX Runtime.
+
+    They take the path of the rows against Ultralytics, whose seeded weights allow no strict check.
+    """
+    assert bench.trained and bench.video
+    (folder := bench.folder / f"trained-{bench.trained.stem}").mkdir(exist_ok=True)
+    fp32, int8 = folder / "fp32.onnx", folder / "int8.onnx"
+    if not int8.exists():
+        export_model(bench.trained, fp32)
+        table = folder / "table.json"
+        export_model(
+            bench.trained, int8, precision="int8", calib=bench.video, calib_images=32, table=table
+        )
+    sides = Contestant(tool="edgedet", model="", video=str(bench.video), folder=str(folder))
+    reference = replace(sides, model=str(fp32), backend="onnxruntime")
+    with ExitStack() as stack:
+        runners = Runners(stack)
+        for backend in ("onnxruntime", "openvino"):
+            ours = replace(sides, model=str(int8), backend=backend)
+            ours_ms, peer_ms = runners.time(ours, reference, rounds=bench.rounds)
+            expected, found = runners.boxes(reference), runners.boxes(ours)
+            yield Row(
+                name=f"{bench.trained.stem}, a frame of video: INT8, {backend} / FP32, onnxruntime",
+                ours_ms=ours_ms / len(found),
+                peer_ms=peer_ms / len(expected),
+                target=(">=", 1),
+                **compare_runs(expected, found, int8, seeded=False),
+            )
 
 
 def _cpu_rows(contest: Contest) -> Iterator[Row]:

@@ -7,6 +7,7 @@ This file imports only the standard library, so that it can run outside its pack
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import sys
@@ -36,8 +37,10 @@ def _edgedet(job: Contestant) -> tuple[Callable[[], object], Callable[[], list[A
         sys.modules["cv2"] = None  # type: ignore[assignment]  # No extra for CPUs has OpenCV.
     import edgedet
 
-    device, lines = "cuda" if job.on_gpu else "cpu", Path(job.folder, "boxes.jsonl")
+    device = "cuda" if job.on_gpu else "cpu"
+    lines = Path(job.folder, f"boxes-{os.getpid()}.jsonl")
     detector = edgedet.Detector(job.model, score_thr=SCORE_THR, device=device, backend=job.backend)
+    atexit.register(lines.unlink, missing_ok=True)
     output = Path(job.folder, "annotated.mp4") if job.annotate else None
 
     def run() -> None:
