@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,17 +24,18 @@ from edgedet.files import atomic_write
 from edgedet.formats import foreign
 from edgedet.formats.foreign import Description, ImportOptions, Layout
 from edgedet.formats.model_file import damaged
-from edgedet.formats.names import COCO, COCO_BY_ID, choose_columns, column_names
+from edgedet.formats.names import COCO, COCO_BY_ID, choose_columns, column_names, rest_columns
 from edgedet.graph.cures import cure
 from edgedet.graph.layouts.find import find_head
 from edgedet.graph.layouts.focus import fuse_focus
 from edgedet.graph.layouts.head import Head, end_at_head
-from edgedet.graph.layouts.static import Feeds, make_static, tensor_reader, tidy
+from edgedet.graph.layouts.static import Feeds, make_static, tensor_reader, tidy, with_batch_of_one
 from edgedet.graph.nodes import with_opset, with_spec
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.parity.boxes import check_boxes
 from edgedet.runtime.parity.check import ParityError, Reference, Run, check_parity, choose_images
 from edgedet.runtime.parity.images import RealImages
+from edgedet.runtime.parity.outputs import check_outputs
 from edgedet.runtime.postprocess import Postprocessor
 from edgedet.spec import MAX_BATCH, MAX_SIDE, Decode, ModelSpec, Size
 
@@ -84,15 +85,16 @@ def convert(
         head = find_head(static, path, stated, layout, probe)
         names, notes = _names(path, stated, options, head)
         columns = choose_columns(names, classes)
-        graph = with_opset(end_at_head(static, head, size, columns))
+        rest = rest_columns(head.classes, columns, head.selection)
+        graph = with_opset(end_at_head(static, head, size, columns, rest))
         # A newer opset takes as constants what an older one had as attributes.
         graph = cure(fuse_focus(make_static(graph, "images", {"images": probe[image]})))
         spec = ModelSpec(
             classes=tuple(names[column] for column in columns),
             family=foreign.FAMILIES[head.layout],
             batch=shape[0],
-            preprocess=foreign.preprocess_of(head.layout, size),
-            decode=_decode(head, len(columns)),
+            preprocess=foreign.preprocess_of(head.layout, size, stated),
+            decode=_decode(head, len(columns), rest_column=bool(rest)),
             licence=options.licence or stated.licence,
             origin=options.origin or foreign.origin_of(path, stated),
             best_threshold=foreign.ULTRALYTICS_THRESHOLD if stated.layout else None,
@@ -105,6 +107,8 @@ def convert(
     for picture, tensors in zip(images, results, strict=True):
         scores, corners = head.read(tensors, size)
         outputs = [scores[0][:, columns], corners[0]]
+        if rest:
+            outputs[0] = np.column_stack([outputs[0], scores[0][:, rest].max(axis=1)])
         found = decoder(outputs, spec.preprocess.geometry(*picture.shape[:2]))
         runs.append(Run(outputs, Detections(*found, spec.classes)))
     reference = Reference(name=path.name, spec=spec, images=images, runs=runs, real=real)
@@ -123,6 +127,23 @@ def write_converted(path: Path, target: Path) -> None:
                 f"The converted model disagrees with {path}: {problem}.\n"
                 "Please report this, with how the file was exported."
             ) from None
+
+
+def single_image_graph(made: Conversion, path: Path) -> ModelProto:
+    """Return the graph at batch 1, which INT8 calibrates on, for a file whose batch is fixed."""
+    spec, expected = made.spec, made.reference.runs[0].outputs
+    feeds = {"images": letterbox(made.reference.images[0], spec.preprocess)[None]}
+    with suppress(EdgedetError), _reading(path):
+        graph = with_batch_of_one(made.graph)
+        found = tensor_reader(graph, spec.decode.tensors)(feeds).values()
+        if all(len(values) == 1 for values in found):
+            actual, geometry = [values[0] for values in found], (*spec.preprocess.size, 1, 1)
+            if not check_outputs(spec.decode, [expected], [actual], [geometry], "fp32"):
+                return graph
+    raise EdgedetError(
+        f"INT8 calibrates on one image at a time, and {path} has a fixed batch of "
+        f"{spec.batch}.\nExport it again with dynamic axes, and give --batch here."
+    )
 
 
 def _layout_named(name: str | None) -> Layout | None:
@@ -240,9 +261,10 @@ def _names(
     )
 
 
-def _decode(head: Head, classes: int) -> Decode:
+def _decode(head: Head, classes: int, *, rest_column: bool = False) -> Decode:
     return Decode(
-        num_classes=classes,
+        num_classes=classes + rest_column,
+        rest_column=rest_column,
         boxes="finished",
         scores="logits" if head.are_logits else "probabilities",
         selection=head.selection,

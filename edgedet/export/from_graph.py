@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
@@ -23,6 +24,8 @@ from edgedet.records import digest
 from edgedet.runtime.parity.check import Reference
 from edgedet.runtime.parity.images import RealImages
 from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision
+
+_INT8_MODULES = ("cv2", "faster_coco_eval")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,11 @@ def check_request(precision: Precision, batch: int, nms: NmsMode, int8: Int8Opti
         raise EdgedetError(f"The batch size must be 1 to {MAX_BATCH}, not {batch}.")
     if precision != "int8" and int8 != Int8Options():
         raise EdgedetError("The calibration options need --int8.")
+    if precision == "int8" and not all(map(find_spec, _INT8_MODULES)):
+        raise EdgedetError(
+            "INT8 needs an extra to calibrate. In edgedet's folder, run: pip install '.[train]'\n"
+            "Or export on a machine that has it: the file then runs on the plain install."
+        )
 
 
 def _normalised(graph: ModelProto, spec: ModelSpec) -> ModelProto:

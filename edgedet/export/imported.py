@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from edgedet import output_kinds
-from edgedet.convert import convert
+from edgedet.convert import convert, single_image_graph
 from edgedet.errors import EdgedetError
 from edgedet.export.check import find_real_images
+from edgedet.export.frame_size import measure_frame
 from edgedet.export.from_graph import ExportResult, check_request, export_graph
 from edgedet.files import PathLike, require_output
 from edgedet.formats.foreign import ImportOptions, preprocess_of, read_description, weight_files
@@ -48,17 +49,14 @@ def export_imported(
         raise EdgedetError("Give --size or --frame-size, not both.")
     if frame_size:
         size = _size_for_frames(path, frame_size, force_size)
-    fixed_batch = max(read_description(path).input_shape[:1], default=1)
-    if precision == "int8" and fixed_batch > 1:
-        raise EdgedetError(
-            f"INT8 calibrates on one image at a time, and {path} has a fixed batch of "
-            f"{fixed_batch}.\nExport it again with dynamic axes, and give --batch here."
-        )
     real = find_real_images(check_on, int8.calib)
     made = convert(path, described, size=size, batch=batch, classes=classes, real=real)
     single = None
     if precision == "int8" and made.spec.batch > 1:  # Calibration runs one image at a time.
-        single = convert(path, described, size=size, batch=1, classes=classes).graph
+        if read_description(path).input_shape[0] > 0:
+            single = single_image_graph(made, path)
+        else:
+            single = convert(path, described, size=size, batch=1, classes=classes).graph
     result = export_graph(
         made.graph,
         made.spec,
@@ -76,25 +74,15 @@ def _size_for_frames(path: Path, frames: Size | PathLike, force: bool) -> Size:
     """Return the least input that holds the frames with the long side of the file's own export."""
     stated = read_description(path)
     if not (stated.layout and stated.size):
-        raise EdgedetError(f"{path} does not say what size it was trained at. Give --size.")
-    if not preprocess_of(stated.layout, stated.size).keep_ratio:
-        return stated.size
-    if isinstance(frames, (tuple, list)):
-        height, width = frames
-        if min(frames) < 1:
-            raise EdgedetError(f"A frame cannot be {height}x{width} pixels.")
-        if height > width and not force:
+        if min(sides := stated.input_shape[2:], default=0) > 0:
             raise EdgedetError(
-                f"Height comes first, so {height}x{width} is a portrait frame.\nFor a landscape "
-                f"camera, give --frame-size {width}x{height}. If it is portrait, add --force-size."
+                f"{path} has a fixed size of {sides[0]}x{sides[1]}. Leave out --frame-size, or "
+                "export it again from its own tool, in the camera's shape."
             )
-    else:
-        from edgedet.media.sources import sample_frames  # Only here: it needs PyAV.
-
-        frame = next(iter(sample_frames(frames, 1)), None)
-        if frame is None:
-            raise EdgedetError("--frame-size found no frame to measure.")
-        height, width = frame.image.shape[:2]
+        raise EdgedetError(f"{path} does not say what size it was trained at. Give --size.")
+    if not preprocess_of(stated.layout, stated.size, stated).keep_ratio:
+        return stated.size
+    height, width = measure_frame(frames, force)
     ratio, stride = max(stated.size) / max(height, width), stated.stride
     rows, columns = (math.ceil(max(round(side * ratio), 1) / stride) for side in (height, width))
     return rows * stride, columns * stride

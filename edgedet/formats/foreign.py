@@ -151,12 +151,12 @@ def export_command(path: PathLike, *options: str) -> str:
     return shlex.join(["edgedet", "export", str(path), "-o", output, *options])
 
 
-def preprocess_of(layout: Layout, size: Size) -> Preprocess:
-    """Return how a layout's makers prepare an image."""
+def preprocess_of(layout: Layout, size: Size, stated: Description) -> Preprocess:
+    """Return how the makers of a file with this layout prepare an image."""
     unit = Preprocess(size=size, canvas=size, mean=(0.0,) * 3, std=(255.0,) * 3)
-    if layout == "rt-detr":
-        return replace(unit, keep_ratio=False)
-    if layout == "rf-detr":  # With ImageNet's mean and std.
+    if layout == "rt-detr":  # Its authors and D-FINE's use Pillow, and Ultralytics uses OpenCV.
+        return replace(unit, keep_ratio=False, resample="opencv" if stated.layout else "pillow")
+    if layout == "rf-detr":  # With ImageNet's mean and std, and no antialiasing.
         return Preprocess(size=size, canvas=size, keep_ratio=False, resample="torch")
     if layout == "yolox":
         raw = replace(unit, rgb=False, std=(1.0,) * 3, pad=(114.0,) * 3)
@@ -205,7 +205,7 @@ def stated_spec(path: Path) -> ModelSpec:
         classes=classes,
         family=FAMILIES[stated.layout],
         batch=max(shape[0], 1),
-        preprocess=preprocess_of(stated.layout, size),
+        preprocess=preprocess_of(stated.layout, size, stated),
         decode=Decode(
             num_classes=len(classes),
             boxes="finished",

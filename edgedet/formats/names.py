@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, require_file
+from edgedet.spec import Selection
 
 Names: TypeAlias = "PathLike | Sequence[str]"  # "coco", a file, or the names themselves.
 
@@ -44,12 +45,17 @@ def column_names(names: Names, columns: int) -> tuple[str, ...]:
             f"{source} has {len(found)} names, and the model scores {columns} classes.\n"
             f"Give --names a file with {columns} lines, and {UNUSED} for each that is not used."
         )
-    counts = Counter(name for name in found if name != UNUSED)
+    require_distinct(found, source)
+    return found
+
+
+def require_distinct(names: Sequence[str], source: str) -> None:
+    """Refuse columns' names that repeat, or are all `UNUSED`. `source` starts the message."""
+    counts = Counter(name for name in names if name != UNUSED)
     if not counts:
         raise EdgedetError(f"{source} names no class: all are {UNUSED}.")
     if repeated := [name for name, count in counts.items() if count > 1]:
-        raise EdgedetError(f"{source} has {repeated[0]!r} twice. Give --names that all differ.")
-    return found
+        raise EdgedetError(f"{source} has {repeated[0]!r} twice. Give names that all differ.")
 
 
 def choose_columns(names: Sequence[str], wanted: Sequence[str] | None) -> list[int]:
@@ -63,6 +69,15 @@ def choose_columns(names: Sequence[str], wanted: Sequence[str] | None) -> list[i
             near = ", ".join(get_close_matches(name, columns, 5, 0.0))
             raise EdgedetError(f"The model has no class {name!r}. Its nearest are: {near}.")
     return [columns[name] for name in wanted]
+
+
+def rest_columns(count: int, kept: Sequence[int], selection: Selection) -> list[int]:
+    """Return those of `count` columns that are not kept, if they can still take a row's box.
+
+    Where a row has only its best class, a truck must not become a car because trucks are not
+    wanted. The best of these columns becomes `Decode.rest_column`.
+    """
+    return sorted(set(range(count)) - set(kept)) if selection.best_class_only else []
 
 
 def listed_names(value: object) -> tuple[str, ...]:

@@ -182,9 +182,14 @@ def _replace(field: Any, items: Iterable[Any]) -> None:
     del field[:before]
 
 
+def opset_of(model: ModelProto) -> int:
+    """Return the version of the standard operators that a model uses."""
+    return next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+
+
 def with_opset(model: ModelProto) -> ModelProto:
     """Return a copy of our opset, or of its own if that is later."""
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     model = copy_model(model) if opset >= OPSET else version_converter.convert_version(model, OPSET)
     model.ir_version = max(model.ir_version, IR_VERSION)
     return model

@@ -35,6 +35,10 @@ def write_postprocess(
     level_rows = decode.level_rows or (rows,)
     if rules.best_class_only:
         values, best_class = _best_class(op, values)
+        if decode.rest_column:
+            values = op("Where", op("Equal", best_class, classes - 1), -_LARGEST, values)
+    elif decode.rest_column:
+        values = op("Where", op.constant(np.arange(classes) == classes - 1), -_LARGEST, values)
     # From here a level's `size` values compete for its `quota` of places.
     sizes = [count * (1 if rules.best_class_only else classes) for count in level_rows]
     quotas = [min(size, rules.nms_pre or size) for size in sizes]

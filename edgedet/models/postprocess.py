@@ -63,6 +63,8 @@ def _candidates(decode: Decode, values: Tensor) -> tuple[Tensor, Tensor, Tensor]
     if decode.selection.best_class_only:
         best = values.masked_fill(values.isnan(), -torch.inf).argmax(1, keepdim=True)
         scores = torch.zeros_like(scores).scatter(1, best, scores.gather(1, best))
+    if decode.rest_column:
+        scores = torch.cat([scores[:, :-1], torch.zeros_like(scores[:, -1:])], dim=1)
     chosen, levels, start = [], [], 0
     for level, level_scores in enumerate(scores.split(decode.level_rows or len(scores))):
         chosen.append(_best(level_scores.flatten(), decode.selection) + start)

@@ -111,6 +111,15 @@ def test_a_folder_takes_every_option_and_needs_no_network(folder, tmp_path, monk
     assert spec.preprocess.canvas == (72, 128)
 
 
+def test_chosen_classes_of_a_softmax_are_the_queries_that_they_win(tiny, tmp_path):
+    image = probe_image(96, 128, seed=5)
+    names, scores, _ = their_detector(tiny("detr"))(image)
+    kept = sorted({"cat", "dog", "bird"} - {names[0]})
+    result = export_hub(tiny("detr"), tmp_path / "m.onnx", classes=kept)
+    found = edgedet.Detector(result.path, score_thr=0.0, device="cpu")(image)
+    np.testing.assert_allclose(found.scores, scores[names != names[0]], atol=1e-3)
+
+
 def test_the_check_refuses_a_graph_that_ignores_the_padding(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "is_masked", lambda *_: False)
     with pytest.raises(EdgedetError, match="disagrees with transformers"):

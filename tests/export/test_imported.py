@@ -8,14 +8,18 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
+from PIL import Image
 from support import foreign
 from support.foreign import NAMES, SIZE, ULTRALYTICS, write
 
 import edgedet
 from edgedet.boxes import nms
 from edgedet.cli.main import main
+from edgedet.convert import convert, single_image_graph
 from edgedet.errors import EdgedetError
+from edgedet.formats.foreign import ImportOptions
 from edgedet.formats.names import COCO, COCO_BY_ID, column_names
+from edgedet.graph.edit import GraphIndex
 from edgedet.graph.layouts.head import Head
 from edgedet.graph.regions import is_fp32
 from edgedet.onnx_setup import load_onnxruntime
@@ -210,10 +214,45 @@ def test_options_that_the_file_contradicts_are_refused(options, message, theirs,
     assert not ours.exists()
 
 
-def test_int8_says_why_it_cannot_take_a_fixed_batch(theirs, ours):
-    write(theirs, foreign.yolov8, ULTRALYTICS, shape=(2, 3, *SIZE))
+def test_a_fixed_batch_is_undone_for_calibration_or_refused(theirs):
+    def fixed(op):
+        return {"y": op("Concat", *(op("Reshape", x, [2, -1, 126]) for x in parts(op)), axis=1)}
+
+    def mixed(op):
+        boxes, scores = parts(op)
+        return {"y": op("Concat", op("Add", boxes, np.zeros((2, 1, 1))), scores, axis=1)}
+
+    parts = foreign.yolov8_parts
+    made = convert(write(theirs, fixed, ULTRALYTICS, shape=(2, 3, *SIZE)), ImportOptions())
+    single = GraphIndex(single_image_graph(made, theirs))
+    assert single.shape("corners") == [1, 126, 4]
+    assert single.makers.keys() == GraphIndex(made.graph).makers.keys()
+    made = convert(write(theirs, mixed, ULTRALYTICS, shape=(2, 3, *SIZE)), ImportOptions())
     with pytest.raises(EdgedetError, match="one image at a time"):
-        edgedet.export_model(theirs, ours, precision="int8", calib=ours.parent)
+        single_image_graph(made, theirs)
+
+
+def test_int8_on_the_plain_install_names_its_extra(theirs, ours, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    with pytest.raises(EdgedetError, match=r"pip install '\.\[train\]'"):
+        edgedet.export_model(write(theirs, foreign.yolov8, ULTRALYTICS), ours, precision="int8")
+
+
+def test_rt_detr_is_resized_as_its_maker_does(theirs, ours):
+    edgedet.export_model(write(theirs, foreign.rt_detr), ours, names=NAMES)
+    large = probe_image(SIZE[0] * 3, SIZE[1] * 3)
+    small = np.asarray(Image.fromarray(large).resize(SIZE[::-1], Image.Resampling.BILINEAR))
+    rows = makers_rows(theirs, "rt-detr", small) * [3, 3, 3, 3, 1, 1]
+    assert_same_boxes(detect(ours, large), rows)
+    write(theirs, foreign.rt_detr, ULTRALYTICS | {"head": "RTDETRDecoder"})
+    assert edgedet.export_model(theirs, ours).spec.preprocess.resample == "opencv"
+
+
+def test_frame_size_fits_free_axes_and_is_refused_by_fixed_ones(theirs, ours):
+    write(theirs, foreign.queries, ULTRALYTICS, shape=("b", 3, "h", "w"))
+    assert edgedet.export_model(theirs, ours, frame_size=(90, 320)).spec.preprocess.size == (32, 96)
+    with pytest.raises(EdgedetError, match=r"fixed size of 64x96\. Leave out --frame-size"):
+        edgedet.export_model(write(theirs, foreign.yolox), ours, names=NAMES, frame_size=(90, 320))
 
 
 def test_free_axes_take_a_size_and_a_batch_and_coco_ids_lose_their_gaps(theirs, ours):
@@ -222,9 +261,14 @@ def test_free_axes_take_a_size_and_a_batch_and_coco_ids_lose_their_gaps(theirs, 
     assert (spec.batch, spec.preprocess.size, spec.rows, spec.classes) == (3, (32, 48), 6, COCO)
 
 
-def test_chosen_classes_keep_their_boxes(theirs, ours):
-    edgedet.export_model(write(theirs, foreign.queries), ours, names=NAMES, classes=["no", "cat"])
-    rows = makers_rows(theirs, "rf-detr")
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("rf-detr", "runtime"), ("yolov8", "runtime"), ("yolov5", "plugin"), ("yolox", "onnx")],
+)
+def test_chosen_classes_give_the_full_models_boxes(kind, mode, theirs, ours):
+    write(theirs, MAKERS[kind][0])
+    edgedet.export_model(theirs, ours, names=NAMES, classes=["no", "cat"], nms=mode)
+    rows = makers_rows(theirs, kind)
     rows = rows[rows[:, 5] != 1]
     rows[:, 5] = rows[:, 5] == 0
     assert_same_boxes(detect(ours), rows)

@@ -63,4 +63,5 @@ def random_case(seed):
         outputs = [np.ascontiguousarray(tensor[:, :300]) for tensor in outputs]
         outputs[1] = random_rois(rng, 300) * 1.4 - 20  # Some cross each edge of the image.
     geometry = GEOMETRY if boxes == "roi_deltas" else any_of(GEOMETRY, CENTRED)
-    return replace(source, scores=scores, clip=clip, selection=selection), outputs, geometry
+    decode = replace(source, scores=scores, clip=clip, selection=selection)
+    return replace(decode, rest_column=any_of(False, boxes == "finished")), outputs, geometry

@@ -61,7 +61,7 @@ def cells(size=SIZE):
     return np.split(np.array(found, np.float32), [2], axis=1)
 
 
-def _yolov8_parts(op):
+def yolov8_parts(op):
     grid, strides = cells()
     raw = op("Sigmoid", op.rows(4))
     centres = op("Mul", op("Add", op.slice(raw, 1, 0, 2), grid.T), strides.T)
@@ -71,11 +71,11 @@ def _yolov8_parts(op):
 
 def yolov8(op, extra=0):
     more = [op.rows(extra)] if extra else []
-    return {"output0": op("Concat", *_yolov8_parts(op), *more, axis=1)}
+    return {"output0": op("Concat", *yolov8_parts(op), *more, axis=1)}
 
 
 def end_to_end(op):
-    boxes, scores = _yolov8_parts(op)
+    boxes, scores = yolov8_parts(op)
     table = op.swap(op("Concat", op.corners(boxes, 1), scores, axis=1))
     boxes, best, labels = op.top_k(op.slice(table, 2, 4, 7), op.slice(table, 2, 0, 4))
     columns = [op("Reshape", x, [0, -1, 1]) for x in (best, op("Cast", labels, to=1))]

@@ -11,6 +11,7 @@ from pathlib import Path
 from edgedet import output_kinds
 from edgedet.errors import EdgedetError
 from edgedet.export.check import find_real_images
+from edgedet.export.frame_size import measure_frame
 from edgedet.export.from_graph import ExportResult, check_request, export_graph
 from edgedet.export.hub.source import find_folder, hub_id, read_licence
 from edgedet.files import PathLike, require_output
@@ -59,7 +60,7 @@ def export_hub(
         from edgedet.quantize.api import require_source
 
         require_source(int8, has_learned_ranges=False)
-    frame = _measure_frame(frame_size, force_size) if frame_size else None
+    frame = measure_frame(frame_size, force_size) if frame_size else None
     real = find_real_images(check_on, int8.calib)
 
     # Only now: these take seconds to load, and the hub's client reads this variable as it does.
@@ -107,21 +108,3 @@ def export_hub(
     )
     licence = spec.licence or "not named in a README.md beside the weights"
     return replace(result, notes=(*result.notes, f"Its licence is {licence}."))
-
-
-def _measure_frame(frame_size: Size | PathLike, force: bool) -> Size:
-    if not isinstance(frame_size, (tuple, list)):
-        from edgedet.media.sources import sample_frames  # Only here: it needs PyAV.
-
-        for frame in sample_frames(frame_size, 1):
-            return frame.image.shape[0], frame.image.shape[1]
-        raise EdgedetError("--frame-size found no frame to measure.")
-    height, width = frame_size
-    if min(height, width) < 1:
-        raise EdgedetError(f"A frame cannot be {height}x{width} pixels.")
-    if height > width and not force:  # Cameras are sold as width x height.
-        raise EdgedetError(
-            f"Height comes first, so {height}x{width} is a portrait frame.\nFor a landscape "
-            f"camera, give --frame-size {width}x{height}. If it is portrait, add --force-size."
-        )
-    return height, width

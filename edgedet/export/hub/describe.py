@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +11,7 @@ from edgedet import __version__
 from edgedet.errors import EdgedetError
 from edgedet.export.hub.load import HubModel
 from edgedet.export.hub.reference import most_boxes
-from edgedet.formats.names import UNUSED
+from edgedet.formats.names import require_distinct, rest_columns
 from edgedet.spec import Decode, ModelSpec, Preprocess, Selection
 
 _LOWEST_SCORE = 0.01  # With no NMS, weak boxes cost nothing, and they still add to AP.
@@ -26,11 +25,7 @@ def class_names(model: HubModel) -> list[str]:
             f"The id2label in config.json must number its classes from 0 to {len(labels) - 1}."
         )
     names = [labels[column] for column in range(len(labels))]
-    counts = Counter(name for name in names if name != UNUSED)
-    if not counts:
-        raise EdgedetError(f"The id2label in config.json names no class: all are {UNUSED}.")
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise EdgedetError(f"The id2label in config.json has {repeated[0]!r} twice. Rename one.")
+    require_distinct(names, "The id2label in config.json")
     return names
 
 
@@ -48,12 +43,14 @@ def describe_hub_model(
         use_nms=False,
         max_per_img=limit,
     )
+    has_rest = bool(rest_columns(config.num_labels, columns, selection))
     return ModelSpec(
         classes=tuple(config.id2label[column] for column in columns),
         family=model.family.name,
         preprocess=preprocess,
         decode=Decode(
-            num_classes=len(columns),
+            num_classes=len(columns) + has_rest,
+            rest_column=has_rest,
             boxes="finished",
             scores="probabilities" if softmax else "logits",
             selection=selection,

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from edgedet.detections import Detections
 from edgedet.export.hub.load import HubModel
 from edgedet.export.hub.preprocess import boxes_span_canvas, is_masked
+from edgedet.formats.names import rest_columns
 from edgedet.runtime.letterbox import letterbox
 from edgedet.runtime.parity.check import Run
 from edgedet.spec import ModelSpec
@@ -34,8 +34,14 @@ def run_transformers(
     found = model.network(
         pixel_values=pixels, pixel_mask=mask if is_masked(model, preprocess) else None
     )
-    logits = _kept_logits(found.logits, columns, model.family.softmax)
-    scores = logits.softmax(dim=2)[..., :-1] if model.family.softmax else logits
+    # The processor sees the kept classes first. A softmax also needs the rest, and "no object".
+    rest = rest_columns(model.network.config.num_labels, columns, spec.decode.selection)
+    logits = scores = found.logits[..., list(columns)]
+    if model.family.softmax:
+        logits = found.logits[..., [*columns, *rest, -1]]
+        scores, others, _ = logits.softmax(dim=2).split([len(columns), len(rest), 1], dim=2)
+        if rest:
+            scores = torch.cat([scores, others.amax(dim=2, keepdim=True)], dim=2)
 
     span = preprocess.canvas if boxes_span_canvas(model, preprocess) else (height, width)
     centres, sides = found.pred_boxes[0].split(2, dim=1)
@@ -46,6 +52,7 @@ def run_transformers(
         target_sizes=[(span[0] * image.shape[0] / height, span[1] * image.shape[1] / width)],
     )
     order = picked["scores"].argsort(descending=True, stable=True)
+    order = order[picked["labels"][order] < len(columns)]
     detections = Detections(
         *(picked[part][order].numpy() for part in ("boxes", "scores", "labels")), spec.classes
     )
@@ -62,12 +69,3 @@ def most_boxes(model: HubModel, classes: int) -> int:
         target_sizes=[(1, 1)],
     )
     return len(picked["scores"])
-
-
-def _kept_logits(logits: Tensor, columns: Sequence[int], softmax: bool) -> Tensor:
-    """Keep some classes with their scores unchanged. In a softmax the rest join "no object"."""
-    kept = logits[..., list(columns)]
-    if not softmax:
-        return kept
-    others = [column for column in range(logits.shape[2]) if column not in columns]
-    return torch.cat([kept, logits[..., others].logsumexp(dim=2, keepdim=True)], dim=2)

@@ -17,10 +17,11 @@ from edgedet.export.hub.load import HubModel
 from edgedet.export.hub.preprocess import boxes_span_canvas, is_masked
 from edgedet.export.network import tracing
 from edgedet.formats.model_file import input_shapes, output_shapes
+from edgedet.formats.names import rest_columns
 from edgedet.graph.cures import cure
 from edgedet.graph.nodes import IR_VERSION, OPSET
 from edgedet.onnx_setup import load_onnxruntime
-from edgedet.spec import ModelSpec, Preprocess
+from edgedet.spec import ModelSpec
 
 _SMOOTH_BICUBIC = "aten::_upsample_bicubic2d_aa"
 
@@ -28,12 +29,13 @@ _SMOOTH_BICUBIC = "aten::_upsample_bicubic2d_aa"
 class _Finished(nn.Module):
     """From edgedet's input to `logits` or `probs`, and `corners` in canvas pixels."""
 
-    def __init__(self, model: HubModel, preprocess: Preprocess, columns: Sequence[int]) -> None:
+    def __init__(self, model: HubModel, spec: ModelSpec, columns: Sequence[int]) -> None:
         super().__init__()
         self.network, self.softmax = model.network, model.family.softmax
-        self.preprocess, self.columns = preprocess, list(columns)
-        self.masked = is_masked(model, preprocess)
-        self.span_canvas = boxes_span_canvas(model, preprocess)
+        self.preprocess, self.columns = spec.preprocess, list(columns)
+        self.rest = rest_columns(model.network.config.num_labels, columns, spec.decode.selection)
+        self.masked = is_masked(model, spec.preprocess)
+        self.span_canvas = boxes_span_canvas(model, spec.preprocess)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         height, width = self.preprocess.canvas
@@ -52,7 +54,11 @@ class _Finished(nn.Module):
         scores = found.logits.softmax(dim=2) if self.softmax else found.logits
         centres, halves = found.pred_boxes[..., :2], found.pred_boxes[..., 2:] * 0.5
         corners = torch.cat([centres - halves, centres + halves], dim=2) * extent
-        return scores.index_select(2, torch.tensor(self.columns)), corners
+        kept = scores.index_select(2, torch.tensor(self.columns))
+        if self.rest:
+            others = scores.index_select(2, torch.tensor(self.rest))
+            kept = torch.cat([kept, others.amax(dim=2, keepdim=True)], dim=2)
+        return kept, corners
 
 
 def trace_hub_model(model: HubModel, spec: ModelSpec, columns: Sequence[int]) -> onnx.ModelProto:
@@ -68,7 +74,7 @@ def trace_hub_model(model: HubModel, spec: ModelSpec, columns: Sequence[int]) ->
     try:
         with tracing():
             torch.onnx.export(
-                _Finished(model, spec.preprocess, columns).eval(),
+                _Finished(model, spec, columns).eval(),
                 (example,),
                 traced,  # type: ignore[arg-type]
                 input_names=list(inputs),

@@ -16,12 +16,14 @@ from onnx.shape_inference import infer_shapes
 from edgedet.formats.foreign import Layout
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.layouts.static import Feeds
+from edgedet.graph.nodes import opset_of
 from edgedet.spec import Selection, Size
 
 # "corners" is x1, y1, x2, y2 and "centres" is cx, cy, w, h, both in pixels. "fractions" is centres
 # as shares of the image. "cells" is YOLOX's: the centre within a cell, and the size's logarithm.
 BoxFormat = Literal["corners", "centres", "fractions", "cells"]
 _OUR_NAMES = ("images", "geometry", "logits", "probs", "corners")
+_AXES_AS_INPUT = 18
 
 
 @dataclass(frozen=True)
@@ -128,16 +130,25 @@ def grid_cells(size: Size, strides: Sequence[int]) -> tuple[np.ndarray, np.ndarr
     return table[:, :2], table[:, 2:]
 
 
-def end_at_head(model: ModelProto, head: Head, size: Size, columns: Sequence[int]) -> ModelProto:
+def end_at_head(
+    model: ModelProto, head: Head, size: Size, columns: Sequence[int], rest: Sequence[int]
+) -> ModelProto:
     """Return a static graph with our input and outputs, and without what followed its head.
 
     Args:
         columns: The score columns to keep, in their new order.
+        rest: Those whose best follows them, as `Decode.rest_column`. It may be empty.
     """
     op = GraphEditor(model, "decode/")
     op.keep_all()
     scores = head.scores.write(op)
-    if list(columns) != list(range(head.classes)):
+    if rest:
+        kept, others = (op("Gather", scores, list(part), axis=2) for part in (columns, rest))
+        # ReduceMax has its axes as an input from opset 18, and an old file is not yet raised.
+        as_input = opset_of(model) >= _AXES_AS_INPUT
+        best = op("ReduceMax", others, [2]) if as_input else op("ReduceMax", others, axes=[2])
+        scores = op("Concat", kept, best, axis=2)
+    elif list(columns) != list(range(head.classes)):
         scores = op("Gather", scores, list(columns), axis=2)
     if head.objectness:
         scores = op("Mul", scores, head.objectness.write(op))

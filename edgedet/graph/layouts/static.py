@@ -80,6 +80,25 @@ def make_static(model: ModelProto, image: str, feeds: Feeds) -> ModelProto:
             return to_float32(infer_shapes(model))  # That drops casts from FP32 to FP32.
 
 
+def with_batch_of_one(model: ModelProto) -> ModelProto:
+    """Return a static graph for one image, with the same tensors' names. Check its results.
+
+    It undoes only the usual way in which exporters fix a batch: as a Reshape's first side.
+    """
+    op = GraphEditor(model, "single/")
+    image = model.graph.input[0].name
+    batch, *sides = op.index.shape(image)
+    for node in model.graph.node:
+        inputs = list(node.input)
+        if node.op_type == "Reshape" and inputs[1] in op.index.constants:
+            shape = op.index.array(inputs[1]).copy()
+            if len(shape) and shape[0] > 0 and shape[0] % batch == 0:
+                shape[0] //= batch
+                inputs[1] = op.constant(shape)
+        op.keep(node, inputs)
+    return make_static(op.finish(), image, {image: np.zeros((1, *sides), np.float32)})
+
+
 def _fold(model: ModelProto, feeds: Feeds) -> tuple[ModelProto, bool]:
     """Return the folded model, and whether an If gave way to a branch that is not yet folded."""
     op = GraphEditor(model)

@@ -32,6 +32,9 @@ class Tolerance:
     # The share of ranked queries that such ties may give another proposal. FP16 reaches 0.6 in a
     # sound model with 300 of them, and a fault in the boxes moves them all.
     reranked: float
+    # Whether `score` limits only what NMS can show. INT8 moves single anchors far, and one that a
+    # better box of the same object hides in both runs changes no result.
+    hidden_anchors_may_move: bool = False
 
 
 TOLERANCES: dict[Precision, Tolerance] = {
@@ -61,6 +64,7 @@ TOLERANCES: dict[Precision, Tolerance] = {
         roi_iou=0.7,
         lone_rois=0.35,
         reranked=0.98,
+        hidden_anchors_may_move=True,
     ),
 }
 _BEST_BOXES = 200  # Of each image, for measuring a shift.
@@ -345,8 +349,20 @@ def _score_change(
         if decode.boxes == "roi_deltas":
             moved = 1 - pairwise_iou(ours[2], theirs[2]).diagonal()
             change -= _SCORE_PER_IOU * moved[:, None]
+        if tolerance.hidden_anchors_may_move and decode.boxes == "finished":
+            for row, label in np.argwhere(change > tolerance.score)[:_BEST_BOXES]:
+                if all(_is_hidden(decode, run, row, label) for run in (ours, theirs)):
+                    change[row, label] = 0
         worst = max(worst, float(change.max(initial=0)))
     return Measure("score", worst, tolerance.score, "the largest change in a score")
+
+
+def _is_hidden(decode: Decode, outputs: Outputs, row: int, label: int) -> bool:
+    """Whether a better box of its class overlaps a finished box enough for NMS to drop it."""
+    values, corners = outputs[:2]
+    better = corners[values[:, label] > values[row, label]]
+    overlaps = pairwise_iou(corners[row][None], better) > decode.selection.iou_thr
+    return decode.selection.use_nms and bool(overlaps.any())
 
 
 def _shift(
