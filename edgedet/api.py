@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgedet.config.load import is_config
+from edgedet.config.load import is_config, is_preset
+from edgedet.config.presets import PRESETS
 from edgedet.config.settings import Options, parse_options
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, model_label
@@ -239,8 +240,12 @@ def build_plan(
 
 def _source_of(model: PathLike, config: PathLike | None) -> PathLike:
     """Return what a pretrained model's name stands for. Anything else is itself."""
-    entry = catalog.find(model) if config is None else None
-    return store.source(entry) if entry else model
+    if config is not None or is_preset(model):
+        return model
+    if entry := catalog.find(model):
+        return store.source(entry)
+    catalog.refuse_mistyped(model, PRESETS)
+    return model
 
 
 def _exporter_of(

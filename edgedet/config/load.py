@@ -11,6 +11,7 @@ from edgedet.config.settings import CONFIG_SUFFIXES, Settings, lookup, read_sett
 from edgedet.config.version2 import upgrade
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.formats.names import did_you_mean
 
 
 def is_preset(cfg: PathLike) -> bool:
@@ -19,6 +20,11 @@ def is_preset(cfg: PathLike) -> bool:
 
 def is_config(cfg: PathLike) -> bool:
     return is_preset(cfg) or os.path.splitext(cfg)[1] in CONFIG_SUFFIXES
+
+
+def preset_advice(cfg: PathLike) -> str:
+    """Return what to tell a user whose CFG is no preset."""
+    return f"{did_you_mean(str(cfg), PRESETS)}The presets are {', '.join(PRESETS)}."
 
 
 def published_weights_url(cfg: PathLike) -> str | None:
@@ -32,9 +38,7 @@ def load_settings(cfg: PathLike) -> Settings:
         # Through JSON, so that no section is shared with another, or with the preset.
         return json.loads(json.dumps(PRESETS[str(cfg)].settings()))
     if not os.path.exists(cfg) and not os.path.splitext(cfg)[1]:
-        raise EdgedetError(
-            f"{cfg} is neither a config file nor a preset.\nThe presets are {', '.join(PRESETS)}."
-        )
+        raise EdgedetError(f"{cfg} is neither a config file nor a preset.\n{preset_advice(cfg)}")
     return upgrade(with_current_names(read_settings(cfg)))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeAlias
@@ -78,6 +79,14 @@ def rest_columns(count: int, kept: Sequence[int], selection: Selection) -> list[
     wanted. The best of these columns becomes `Decode.rest_column`.
     """
     return sorted(set(range(count)) - set(kept)) if selection.best_class_only else []
+
+
+def did_you_mean(text: str, known: Iterable[str]) -> str:
+    """Return a question that lists the known names most like `text`, and a space. Or nothing."""
+    word = re.sub(r"\.\w+$", "", Path(text).name).lower().replace("_", "-")
+    names = list(known)
+    close = [word] if word in names else get_close_matches(word, names, n=3, cutoff=0.7)
+    return f"Did you mean {' or '.join(close)}? " if close else ""
 
 
 def listed_names(value: object) -> tuple[str, ...]:

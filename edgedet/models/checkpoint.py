@@ -143,9 +143,7 @@ def _open_alone(path: PathLike) -> tuple[Checkpoint, Settings]:
     if not _is_url(path):
         file = Path(path)
         if not file.exists() and not file.suffix:
-            raise EdgedetError(
-                f"{path} is neither a file nor a preset.\nThe presets are {', '.join(PRESETS)}."
-            )
+            raise EdgedetError(f"{path} is neither a file nor a preset.\n{preset_advice(path)}")
         if file.suffix.lower() in _EXPORTED_SUFFIXES:
             raise EdgedetError(
                 f"{path} is an exported model. Give the checkpoint that it was made from."

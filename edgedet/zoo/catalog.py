@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Literal
 
 from edgedet.errors import EdgedetError
+from edgedet.formats.names import did_you_mean
 from edgedet.spec import Size
 
 # The files of Megvii's earlier release, 0.0.1, have the same shapes but need normalised RGB.
@@ -133,14 +134,17 @@ def require(name: str) -> Entry:
     return MODELS[name.lower()]
 
 
-def refuse_mistyped(model: object) -> None:
-    """Raise an error if `model` is no file, and is a bare word that may be meant as a name."""
+def refuse_mistyped(model: object, others: Iterable[str] = ()) -> None:
+    """Raise an error if `model` is no file, and is a bare word that may be meant as a name.
+
+    Args:
+        others: More names that the command takes, to suggest.
+    """
     if isinstance(model, str) and re.fullmatch(r"[\w-]+", model) and not os.path.lexists(model):
-        raise EdgedetError(f"The model {model} does not exist.\n{name_advice(model)}")
+        raise EdgedetError(f"The model {model} does not exist.\n{name_advice(model, others)}")
 
 
-def name_advice(text: str) -> str:
+def name_advice(text: str, others: Iterable[str] = ()) -> str:
     """Return what to tell a user whose model, `text`, is neither a file nor a name."""
-    close = get_close_matches(text.lower(), MODELS, n=1, cutoff=0.55)
-    guess = f"Did you mean {close[0]}? " if close else ""
+    guess = did_you_mean(text, [*MODELS, *others])
     return f"{guess}`edgedet models` lists the names that can stand for a file."

@@ -197,6 +197,25 @@ def test_probabilities_are_judged_as_logits_so_one_faint_object_is_no_fault():
     assert "column 7" in problem(1.5, np.s_[:, 7])
 
 
+def test_int8_may_move_the_score_of_an_anchor_that_nms_hides():
+    decode = Decode(
+        num_classes=2, boxes="finished", scores="probabilities", rows=(200,), selection=Selection()
+    )
+    probs = np.exp(np.random.default_rng(0).normal(-7, 1.5, (200, 2)), dtype=np.float32)
+    probs[:2, 0] = 0.9, 0.7
+    corners = queries()[2]
+    corners[1] = corners[0] + 0.5
+
+    def problem(row):
+        theirs = probs.copy()
+        theirs[row, 0] -= 0.5
+        runs = [[probs, corners]], [[theirs, corners]]
+        return check_outputs(decode, *runs, [(640, 640, 1, 1)], "int8")
+
+    assert problem(1) is None
+    assert "change in a score" in problem(0)
+
+
 def test_finished_boxes_that_grew_about_their_centres_fail():
     decode, logits, corners = queries()
     grown = [logits, corners + np.float32([-4, -4, 4, 4])]

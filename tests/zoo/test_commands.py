@@ -174,3 +174,20 @@ def test_a_model_that_fails_its_check_in_fp16_stays_in_fp32(offline, monkeypatch
     export_process._main("yolox-nano", "gpu.onnx", "fp16")
     assert read_spec("gpu.onnx").precision == "fp32"
     assert "stays in FP32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("export yolox-ss -o m.onnx", "Did you mean yolox-s or "),
+        ("build yolox_s", "Did you mean yolox-s? "),
+        ("infer yolox_s.onnx a.jpg", "Did you mean yolox-s? "),
+        ("export rtmdet-tiny-cocoo -o m.onnx", "Did you mean rtmdet-tiny-coco or "),
+        ("export retinanet-nanoo a.pth -o m.onnx", "Did you mean retinanet-nano or "),
+        ("profile yolo11n", "exist.\n`edgedet models` lists"),
+    ],
+)
+def test_a_misspelt_name_gets_the_near_ones(words, advice, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(words.split()) == 1
+    assert advice in capsys.readouterr().err

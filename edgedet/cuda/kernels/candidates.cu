@@ -50,7 +50,7 @@ struct DecodeJob {
   int* labels;
   unsigned num_levels, classes, anchors, list_size, max_candidates, max_boxes;
   unsigned geometry_columns;
-  int logits, best_class_only, class_deltas, rescale, clip, use_nms, group;
+  int logits, best_class_only, rest_column, class_deltas, rescale, clip, use_nms, group;
   float raw_floor;  // A raw value at or below this cannot pass `score_thr`.
   float score_thr, iou_thr, min_size, min_log_scale, max_log_scale, max_shift;
   float means[4], stds[4];
@@ -78,6 +78,7 @@ __device__ inline u64 read_key(const DecodeJob& job, unsigned image, unsigned pa
   const u64 image_start = (u64)image * job.anchors * job.classes;
   const float raw = job.scores[image_start + pair];
   if (!(raw > job.raw_floor)) return 0;
+  if (job.rest_column && pair % job.classes == job.classes - 1) return 0;
   if (job.best_class_only && !is_best_class(job, image_start, pair, raw)) return 0;
   const float score = job.logits ? sigmoid(raw) : fminf(raw, 1.0f);
   return score > job.score_thr ? make_key(score, pair) : 0;

@@ -65,7 +65,7 @@ def load_hub_model(folder: Path, shown: str) -> HubModel:
             "Write it there with the image processor's `save_pretrained`."
         )
     try:
-        with _quiet():
+        with quiet():
             model_class = getattr(transformers, family.model_class)
             network, report = model_class.from_pretrained(
                 folder,
@@ -136,7 +136,7 @@ def _family_of(settings: dict[str, Any], shown: str) -> Family:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the loading report and its progress bar. What matters in it becomes an error."""
     level, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -17,6 +17,12 @@ _FILES = [
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    # A zero-shot teacher's tokenizer.
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
     "model*.safetensors",
     "model.safetensors.index.json",
     "README.md",
