@@ -15,6 +15,7 @@ from edgedet.config.load import (
     is_config,
     is_preset,
     load_settings,
+    preset_advice,
     published_weights_url,
     with_class_count,
 )

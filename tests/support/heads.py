@@ -55,7 +55,7 @@ def head_spec(decode, **fields):
         proposals=proposals, pooling=RoiPooling(strides=(4, 8, 16), finest_scale=20.0)
     )
     spec = ModelSpec(
-        classes=tuple(map(str, range(decode.num_classes))),
+        classes=tuple(map(str, range(decode.num_classes - decode.rest_column))),
         family="head",
         batch=len(GEOMETRY),
         preprocess=Preprocess(size=CANVAS, canvas=CANVAS),
