@@ -50,9 +50,14 @@ def find_real_images(check_on: PathLike | None, *others: PathLike | None) -> Rea
 
 def _read_source(source: PathLike) -> RealImages | None:
     # Only here: an export with no real images works without PyAV.
-    from edgedet.data.read import is_dataset, load_split
     from edgedet.media.video import spread
 
+    try:
+        from edgedet.data.read import is_dataset, load_split
+    except ImportError:  # The plain install reads images and videos, but no datasets.
+        if Path(source).is_dir() and any(path.is_dir() for path in Path(source).iterdir()):
+            raise
+        return read_real_images(source)
     if not is_dataset(source):
         return read_real_images(source)
     try:

@@ -329,7 +329,8 @@ def test_fp16_needs_only_the_plain_install(theirs, ours):
     )
     write(theirs, foreign.yolov8, ULTRALYTICS)
     command = [sys.executable, "-c", program, "export", theirs, "-o", ours, "--fp16"]
-    subprocess.run(command, check=True)
+    Image.fromarray(IMAGE).save(picture := theirs.with_name("a.png"))
+    subprocess.run([*command, "--check-on", picture], check=True)
     assert edgedet.Detector(ours).spec.licence == "AGPL-3.0"
 
 
