@@ -22,6 +22,7 @@ __all__ = [
     "evaluate",
     "export_model",
     "infer",
+    "label_dataset",
     "open_source",
     "read_image",
     "train_model",
@@ -45,6 +46,7 @@ _MODULES = {
     "evaluate": "edgedet.analysis.evaluate",
     "export_model": "edgedet.api",
     "infer": "edgedet.media.infer",
+    "label_dataset": "edgedet.label.api",
     "open_source": "edgedet.media.sources",
     "read_image": "edgedet.media.images",
     "train_model": "edgedet.api",
@@ -56,6 +58,7 @@ if TYPE_CHECKING:
     from edgedet.api import build_plan, export_model, train_model
     from edgedet.detections import Detection, Detections
     from edgedet.detector import Detector
+    from edgedet.label.api import label_dataset
     from edgedet.media.draw import draw_detections
     from edgedet.media.images import read_image, write_image
     from edgedet.media.infer import infer

@@ -136,6 +136,7 @@ EVENTS = Kind(
     irreplaceable=_starts(rb'[^\n]*, "format": \d+, "live": true'),
 )
 ANNOTATED_IMAGE = marked("an annotated image")
+CONTACT_SHEET = marked("a contact sheet")
 # A video may be cut off, so its mark is a tag in its header.
 VIDEO_TAG, LIVE_VIDEO_TAG = mark_text("an annotated video"), mark_text("a live recording")
 ANNOTATED_VIDEO = Kind(

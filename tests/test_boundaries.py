@@ -28,7 +28,8 @@ DEVICE_SIDE = [
     "serve",
 ]
 TRAINING_SIDE = ["config", "models", "data", "analysis", "quantize", "export", "train"]
-ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "api", "demo", "cli", "__main__"]
+ORDER = ["shared", *DEVICE_SIDE, "doctor", *TRAINING_SIDE, "api", "label"]
+ORDER += ["demo", "cli", "__main__"]
 # Its documented name puts it in `media`, but it is a user of the pipeline.
 PLACED = {"edgedet.media.infer": "pipeline"}
 TRAINING_PACKAGES = ["torch", "torchvision", "timm", "mmengine", "matplotlib", "onnxsim", "yaml"]

@@ -21,6 +21,7 @@ from edgedet.signals import on_first_signal
 COMMANDS = {
     "demo": "Try it: export, build and run a shipped detector on a generated video",
     "models": "List the pretrained models that can be named in place of a file, or fetch them",
+    "label": "Turn videos, images or a camera into a dataset, with a model as the teacher",
     "train": "Train a detector on a COCO, VOC or YOLO dataset",
     "eval": "Measure the COCO metrics of a checkpoint, an exported model or a plan",
     "fuse": "Fold batch normalisation into the convolutions",

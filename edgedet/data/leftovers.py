@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgedet.data.folders import Tree, is_image, read_start
+from edgedet.output_kinds import CONTACT_SHEET
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _OTHER_IMAGES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raw", ".dcm", ".exr", ".jxl")
 _VIDEOS = (".mkv", ".m4v", ".wmv", ".asf", ".flv", ".ts", ".mts", ".dav", ".h264", ".h265", ".mjpg")
 VOC_START = rb"<annotation[\s>]"
+_SHEET_NAME = re.compile(r"(train|val)-\d+\.jpg")  # Spares opening every unused image.
 _START_BYTES = 1 << 16
 _NAMED_FILES = 3  # More in one folder are counted.
 _NAMED_FOLDERS = 5
@@ -55,6 +57,8 @@ def describe(path: str) -> FileKind | None:
     name = os.path.basename(path).lower()
     suffix = os.path.splitext(name)[1]
     if is_image(name):
+        if _SHEET_NAME.fullmatch(name) and _is_contact_sheet(path):
+            return None
         return FileKind("images that no annotation or split names")
     media = mimetypes.types_map.get(suffix, "")
     if media.startswith("image/") or suffix in _OTHER_IMAGES:
@@ -71,6 +75,11 @@ def describe(path: str) -> FileKind | None:
         if re.search(pattern, start):
             return FileKind(what, advice)
     return None
+
+
+def _is_contact_sheet(path: str) -> bool:
+    """Whether `edgedet label` drew this picture, for people to look at."""
+    return os.access(path, os.R_OK) and CONTACT_SHEET.recognises(Path(path))
 
 
 def unused_files(tree: Tree, folders: Iterable[Path], seen: Iterable[str]) -> list[str]:

@@ -65,6 +65,12 @@ OUTPUTS = [
         Output(f"build {CHECKPOINT} -o a.plan", "a.plan", LOAD, twice=False),
         marks=pytest.mark.builder,
     ),
+    Output(
+        "label {in}/data/train --teacher {in}/toy.onnx --classes circle -o .",
+        "label.json",
+        DETECTOR,
+        twice=False,
+    ),
     Output(EVAL, "a.json", EVALUATE),
     Output(EVAL, "b.json", EVALUATE, twice=False),
     Output(EVAL, "a.svg", EVALUATE, twice=False),
