@@ -16,12 +16,15 @@ from edgedet.media.addresses import escape_login, is_url
 from edgedet.media.frames import DEFAULT_FPS, Picture
 from edgedet.media.images import MAX_PIXELS, check_size, orient, to_8_bits, upright_size
 from edgedet.media.v4l2 import current_mode
+from edgedet.onnx_setup import default_threads
 from edgedet.yuv import YuvImage
 
 STALL_S = 5  # A stream that gives no frame for this long is lost.
 PATIENCE_S = 30  # The same, for one that is being opened, or whose frames are seconds apart.
 
 _MAX_FPS = 1000  # A higher "rate" is the tick of a clock.
+# H.264 frames within both limits take one core about as long as the smallest model takes another.
+_LIGHT_PIXELS, _LIGHT_BITS = 1920 * 1088, 300_000
 _RTSP_OPTIONS = {
     "rtsp_flags": "prefer_tcp",  # Lost UDP packets smear frames.
     "allowed_media_types": "video",
@@ -131,6 +134,17 @@ class VideoDecoder:
         self._pixel_aspect = stated if stated != self._codec.sample_aspect_ratio else None
         self._reformatter = VideoReformatter()
         self._reformatting = threading.Lock()  # Pictures are rendered on whichever thread asks.
+
+    def leave_core_to_model(self) -> None:
+        """On two cores, decode light video on one thread. Call it before the first packet.
+
+        More threads would cost up to a quarter more CPU time, while the model needs the other core.
+        """
+        codec = self._codec
+        is_small = codec.name == "h264" and codec.width * codec.height <= _LIGHT_PIXELS
+        bits = (codec.bit_rate or 0) * self.interval
+        if is_small and 0 < bits <= _LIGHT_BITS and default_threads() == 2:
+            codec.thread_count = 1
 
     def decode(self, packet: av.Packet | None) -> list[Picture]:
         """Return the pictures that `packet` completes. None, at the end, gives the last ones."""

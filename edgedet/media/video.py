@@ -154,6 +154,7 @@ def _pictures(
             skipper = SkippingDecoder(decoder, timeline, pacer)
             yield from skipper.fill_gaps(_decode(decoder, packets, name, skipper.decode))
         else:
+            decoder.leave_core_to_model()
             yield from islice(_decode(decoder, packets, name), done, None)
 
 

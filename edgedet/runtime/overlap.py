@@ -42,21 +42,18 @@ class Lanes:
         self._offered = 0
         self._idle: SimpleQueue[CpuBackend] = SimpleQueue()
         self._pool: ThreadPoolExecutor | None = None
+        self.opening: Future[bool] | None = None  # Gives whether the back end has lanes.
 
     def start(self, images: Sequence[Any]) -> Future[list[Detections]] | None:
         """Start on a batch, or return None if the caller should run it on the back end itself."""
         self._offered += 1
         if self.count < 2 or self._offered <= _BATCHES_BEFORE_LANES:
             return None
-        if self._pool is None:
-            assert isinstance(self._backend, CpuBackend)
-            lanes = self._backend.open_lanes(self.count)
-            if not lanes:
-                self.count = 0
-                return None
-            for lane in lanes:
-                self._idle.put(lane)
-            self._pool = ThreadPoolExecutor(len(lanes), "edgedet-lane")
+        if self._pool is None or self.opening is None:
+            self._pool = ThreadPoolExecutor(self.count, "edgedet-lane")
+            self.opening = self._pool.submit(self._open)
+        if not (self.opening.done() and self.opening.result()):
+            return None  # Loading takes as long as dozens of batches, which need not wait for it.
         return self._pool.submit(self._detect, images)
 
     def close(self) -> None:
@@ -65,6 +62,13 @@ class Lanes:
             self._pool.shutdown()
         while not self._idle.empty():
             self._idle.get().close()
+
+    def _open(self) -> bool:
+        assert isinstance(self._backend, CpuBackend)
+        lanes = self._backend.open_lanes(self.count)
+        for lane in lanes:
+            self._idle.put(lane)
+        return bool(lanes)
 
     def _detect(self, images: Sequence[Any]) -> list[Detections]:
         lane = self._idle.get()

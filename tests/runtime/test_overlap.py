@@ -16,6 +16,7 @@ from edgedet.pipeline.protocols import Sink
 from edgedet.pipeline.runner import Pipeline
 from edgedet.pipeline.stages import Detect
 from edgedet.runtime.cpu_backend import CpuBackend
+from edgedet.runtime.onnx_runtime import OnnxBackend
 from edgedet.runtime.overlap import Lanes, Overlap
 
 SCENE = Scene(0).frame()[0]
@@ -28,6 +29,8 @@ def opened(request):
     if request.param == "openvino" and not (is_x86() and openvino_installed()):
         pytest.skip("needs OpenVINO")
     with Detector(EXPORTED, backend=request.param, threads=2, score_thr=0.3) as detector:
+        detector.batch(IMAGES)
+        assert detector._lanes.opening.result()
         yield detector, [detector(image) for image in IMAGES]
 
 
@@ -87,6 +90,18 @@ def test_a_bad_image_leaves_nothing_behind_for_the_next_call(opened):
     with pytest.raises(EdgedetError, match="is None"):
         detector.batch([*IMAGES[:10], None])
     assert_same(detector.batch(IMAGES[10:]), expected[10:])
+
+
+def test_images_do_not_wait_for_the_lanes_to_open(monkeypatch):
+    answered, open_lanes = threading.Event(), OnnxBackend.open_lanes
+    monkeypatch.setattr(
+        OnnxBackend, "open_lanes", lambda *given: answered.wait(60) and open_lanes(*given)
+    )
+    with Detector(EXPORTED, backend="onnxruntime", threads=2, score_thr=0.3) as detector:
+        results = detector.batch(IMAGES)
+        answered.set()
+        assert_same(results, [detector(image) for image in IMAGES])
+        assert detector._lanes.opening.result()
 
 
 def test_closing_ends_the_lanes():

@@ -41,6 +41,7 @@ class Bench:
         scale: Shrinks the models' inputs, for a trial run.
         yolo, video: For the rows against Ultralytics, in place of seeded weights and a made clip.
         trained: A checkpoint or another tool's ONNX file, whose INT8 boxes on `video` are checked.
+        names: Its classes, as `export_model` takes them.
     """
 
     def __init__(
@@ -55,8 +56,9 @@ class Bench:
         yolo: Path | None = None,
         video: Path | None = None,
         trained: Path | None = None,
+        names: str | None = None,
     ) -> None:
-        self.yolo, self.video, self.trained = yolo, video, trained
+        self.yolo, self.video, self.trained, self.names = yolo, video, trained, names
         self.folder = folder / f"{device}-{scale:g}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.device, self.backend, self.on_gpu = torch.device(device), backend, device == "cuda"

@@ -91,6 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             yolo=args.yolo,
             video=args.video,
             trained=args.trained,
+            names=args.names,
         )
         for group in args.groups:
             _, measure = GROUPS[group]
@@ -124,6 +125,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--yolo", type=Path, metavar="PT", help="Ultralytics' weights, in place of seeded ones")
     add("--video", type=Path, help="for ultralytics (default: a made one) and trained-int8")
     add("--trained", type=Path, metavar="MODEL", help="for trained-int8: what `export` can take")
+    add("--names", help="that model's classes, as for `export`, if its file has none")
     add("--json", metavar="FILE", help="also write the rows here")
     args = parser.parse_intermixed_args(argv)
     on_gpu = args.device == GPU

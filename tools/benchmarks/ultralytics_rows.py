@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -218,10 +218,10 @@ def trained_int8(bench: Bench) -> Iterator[Row]:
     (folder := bench.folder / f"trained-{bench.trained.stem}").mkdir(exist_ok=True)
     fp32, int8 = folder / "fp32.onnx", folder / "int8.onnx"
     if not int8.exists():
-        export_model(bench.trained, fp32)
-        table = folder / "table.json"
-        export_model(
-            bench.trained, int8, precision="int8", calib=bench.video, calib_images=32, table=table
+        export = partial(export_model, bench.trained, names=bench.names)
+        export(fp32)
+        export(
+            int8, precision="int8", calib=bench.video, calib_images=32, table=folder / "table.json"
         )
     sides = Contestant(tool="edgedet", model="", video=str(bench.video), folder=str(folder))
     reference = replace(sides, model=str(fp32), backend="onnxruntime")
