@@ -48,6 +48,7 @@ _TRAINING = (
 _EXTRAS = {  # Extra -> its title, its package, and what needs it.
     "hub": ("Hub models", "transformers", "Converting Hugging Face's detectors"),
     "openvino": ("OpenVINO", "openvino", "The faster back end for x86 CPUs"),
+    "serve": ("Service", "aiohttp", "`edgedet serve`"),
 }
 _OPENCV_WHEELS = (
     "opencv-python",

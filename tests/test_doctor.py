@@ -146,7 +146,7 @@ def test_a_desktop_gets_bindings_tensorrt_and_nvrtc():
 
 def test_extras_are_reported_by_their_records(monkeypatch):
     monkeypatch.setattr(doctor, "installed_version", {"transformers": "5.27.0"}.get)
-    hub, openvino = doctor._extras()
+    hub, openvino, *_ = doctor._extras()
     assert (hub.status, hub.detail) == ("ok", "transformers 5.27.0")
     assert openvino.status == "missing"
     assert "'.[openvino]'" in openvino.fix

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from edgedet.errors import EdgedetError
@@ -29,18 +29,21 @@ class Feeds(Source):
     Attributes:
         by_name: Each camera's feed, which counts its drops and reconnects.
         last_read: When the pipeline last asked for frames, by `time.monotonic`.
+        between_batches: Called on the pipeline's thread, also while no camera sends.
     """
 
     def __init__(self, cameras: Sequence[CameraSettings]) -> None:
         self._cameras = {camera.name: camera for camera in cameras}
         self.by_name: dict[str, LiveFeed] = {}
         self.last_read = time.monotonic()
+        self.between_batches: Callable[[], None] = lambda: None
         super().__init__([_input(camera) for camera in cameras], keep_trying=True)
 
     def read(self, size: int, prepare: Prepare) -> Iterator[list[Frame | SourceChange]]:
         for items in super().read(size, prepare):
             self.last_read = time.monotonic()
             yield items
+            self.between_batches()
 
     def _feed(self, item: Input) -> LiveFeed:
         camera = self._cameras[item.name]

@@ -23,9 +23,7 @@ _SHAPE_COLOR = (0, 200, 255)  # BGR
 def as_jpeg(image: np.ndarray, max_width: int) -> bytes:
     """Encode an (H, W, 3) uint8 BGR image, scaled down to `max_width` if it is wider."""
     height, width = image.shape[:2]
-    picture = Image.frombuffer(
-        "RGB", (width, height), np.ascontiguousarray(image).data, "raw", "BGR"
-    )
+    picture = Image.frombytes("RGB", (width, height), image.tobytes(), "raw", "BGR")
     picture.thumbnail((max_width, height), Image.Resampling.BILINEAR, reducing_gap=1.0)
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=_QUALITY)

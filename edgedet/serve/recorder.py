@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import shutil
-import sqlite3
 import threading
 import time
 from collections import deque
@@ -78,7 +77,7 @@ class Recorder:
                     upkeep_due = time.monotonic() + _UPKEEP_S
                 self._write()
                 self.problem = ""
-            except (sqlite3.Error, OSError) as error:
+            except Exception as error:  # If this thread ended, events would be lost unseen.
                 if not self.problem:
                     log.error("Cannot store events: %s. They wait in memory.", error)
                 self.problem = str(error)

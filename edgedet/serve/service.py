@@ -45,7 +45,7 @@ def run_site(site: Site, on_ready: Callable[[str], None] = lambda _: None) -> No
             model = resolve_model(site.model, device=site.device)
             spec = read_spec(model)
         filters = {camera.name: _box_filter(camera, spec) for camera in site.cameras}
-        feeds = stack.enter_context(Feeds(site.cameras))
+        feeds = stack.enter_context(closing(Feeds(site.cameras)))
         listener = stack.enter_context(listen(site.web))
         store = stack.enter_context(closing(Store(site.storage)))
         lowest = float(lowest_useful_score(min(each.lowest for each in filters.values())))
@@ -76,6 +76,7 @@ def run_site(site: Site, on_ready: Callable[[str], None] = lambda _: None) -> No
             recorder=recorder,
             senders=senders,
         )
+        feeds.between_batches = state.end_stale_tracks
         host, port = listener.getsockname()[:2]
         stack.enter_context(serving(state, listener))
         on_ready(f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/")

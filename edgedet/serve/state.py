@@ -21,6 +21,8 @@ from edgedet.tracking.counter import iso_time
 
 _STALLED_S = 30  # The pipeline asks for frames ten times a second, even while none come.
 
+_OUTAGE_S = 5  # Tracks may go on through a shorter one.
+
 
 @dataclass(kw_only=True)
 class SiteState(Sink):
@@ -52,6 +54,13 @@ class SiteState(Sink):
         camera = self.cameras[change.source]
         if events := camera.changed(change):
             self._record(camera, events, None)
+
+    def end_stale_tracks(self) -> None:
+        """End the visits at cameras that stay down, whose next frame may be days away."""
+        for camera in self.cameras.values():
+            is_stale = camera.state == "down" and time.time() - camera.since > _OUTAGE_S
+            if is_stale and (events := camera.finish()):
+                self.write_events(events)
 
     def totals(self) -> dict[str, Totals]:
         """Return the stored totals by camera."""

@@ -63,7 +63,7 @@ def test_a_clip_is_counted_and_all_goes_on_after_a_kill(tmp_path):
 
 
 @needs_mediamtx
-def test_with_no_site_file_a_camera_joins_late_and_sigterm_ends_its_visits(tmp_path):
+def test_with_no_site_file_a_camera_joins_late_and_an_outage_or_sigterm_ends_visits(tmp_path):
     toy_model(tmp_path / "m.onnx")
     clip = walk(tmp_path / "a.mp4", back=True)
     with RtspCameras(tmp_path) as cameras:
@@ -75,10 +75,14 @@ def test_with_no_site_file_a_camera_joins_late_and_sigterm_ends_its_visits(tmp_p
             wait_for(lambda: stored(service, "event=enter"))
             camera = service.camera(cameras.url("a"))
             assert "outside the 128x96 frame" in camera["lines"][0]["problem"]
+            cameras.stop("a")
+            wait_for(lambda: stored(service)[-1]["event"] == "exit" and len(stored(service)) > 4)
+            cameras.start("a", clip)
+            wait_for(lambda: stored(service)[-1]["event"] == "enter")
             assert service.stop() == 0
             cameras.stop("a")
             service.start()
-            wait_for(lambda: len(stored(service, "event=camera_down")) == 2)
+            wait_for(lambda: len(stored(service, "event=camera_down")) == 3)
             events = stored(service)
     kinds = [each["event"] for each in events]
     assert kinds[:3] + kinds[-2:] == ["camera_down", "camera_up", "enter", "exit", "camera_down"]

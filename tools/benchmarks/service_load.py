@@ -54,8 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def many_cameras(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -> bool:
     """The p99 delay, with one camera joining late and a viewer on four of them."""
     clip, names = _clip(folder, 360, 640), [f"cam{index}" for index in range(args.cameras)]
-    for name in names[1:]:
-        cameras.start(name, clip)
+    _start(cameras, names[1:], clip)
     with Service(folder, _site(args.model, cameras, names, 360, 640)) as service:
         wait_for(lambda: service.metric("edgedet_camera_up") == len(names) - 1)
         wait_for(lambda: service.camera(names[0])["state"] == "down")
@@ -75,15 +74,14 @@ def many_cameras(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -
     print(
         f"Sent by the camera to received by a viewer: {median_seen:.0f} ms, p99 {p99_seen:.0f} ms"
     )
-    return p99 <= _MAX_DELAY_S and rate >= 0.98 * _FPS
+    return max(p99, p99_seen / 1000) <= _MAX_DELAY_S and rate >= 0.98 * _FPS
 
 
 def against_infer(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -> bool:
     """CPU time with no viewer, against `infer` with the same line. They take turns, twice."""
     clip = args.video or _clip(folder, 360, 640)
     names = [f"cam{index}" for index in range(args.cameras)]
-    for name in names:
-        cameras.start(name, clip)
+    _start(cameras, names, clip)
     site = _site(args.model, cameras, names, 360, 640)
     for camera in site["cameras"].values():
         del camera["zones"]
@@ -109,8 +107,7 @@ def against_infer(args: argparse.Namespace, folder: Path, cameras: RtspCameras) 
 def soak(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -> bool:
     """Memory, threads and open files, while viewers come and go and a camera drops out."""
     clip, names = _clip(folder, 180, 320), ["steady", "flaky"]
-    for name in names:
-        cameras.start(name, clip)
+    _start(cameras, names, clip)
     site = _site(args.model, cameras, names, 180, 320)
     for camera in site["cameras"].values():
         camera["fps"] = 2.5
@@ -155,6 +152,14 @@ def _clip(folder: Path, height: int, width: int) -> Path:
         bits = 255 * (index >> np.arange(_BITS) & 1)
         images[-1][:_BIT_PIXELS, : _BITS * _BIT_PIXELS] = bits.repeat(_BIT_PIXELS)[:, None]
     return write_clip(folder / "clip.mp4", images, _FPS)
+
+
+def _start(cameras: RtspCameras, names: Sequence[str], clip: Path) -> None:
+    """Start each camera at a random moment, as real ones are not in step."""
+    rng = random.Random(0)
+    for name in names:
+        time.sleep(rng.uniform(0, 1 / _FPS))
+        cameras.start(name, clip)
 
 
 def _site(
