@@ -14,7 +14,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from edgedet.analysis.scoring.threshold import OperatingPoint, best_f1, xywh
+from edgedet.analysis.scoring.matching import Matches, match_split, xywh
+from edgedet.analysis.scoring.threshold import OperatingPoint, best_f1
 from edgedet.data.dataset import Split
 from edgedet.detections import Detections
 from edgedet.errors import EdgedetError
@@ -40,14 +41,19 @@ class Metrics:
     detections: Sequence[Detections] = field(repr=False)
 
     @cached_property
+    def matches(self) -> Matches:
+        """Each detection's label and outcome at IoU 0.5."""
+        return match_split(self.split, self.detections, any_class=self.proposals)
+
+    @cached_property
     def best_f1(self) -> OperatingPoint | None:
         """The best score threshold at IoU 0.5, or None if no detection is right."""
-        return best_f1(self.split, self.detections, any_class=self.proposals)
+        return best_f1(self.matches)
 
     @cached_property
     def best_threshold(self) -> float | None:
         """What a trained model carries: near the best F1, the threshold with the truest count."""
-        point = best_f1(self.split, self.detections, any_class=self.proposals, true_count=True)
+        point = best_f1(self.matches, true_count=True)
         return round(point.threshold, 3) if point else None
 
     def to_json(self) -> dict[str, Any]:

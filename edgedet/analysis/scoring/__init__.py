@@ -1,1 +1,1 @@
-"""The parts of `edgedet eval`: the best threshold, and the plot of precision and recall."""
+"""The parts of `edgedet eval`: matching, the best threshold, and the precision-recall plot."""

@@ -1,0 +1,1 @@
+"""`edgedet eval --report`: where the model, or the labels, are wrong."""
