@@ -124,6 +124,9 @@ COCO_RESULTS = Kind(
 PROFILE = starting("a profile report", rb'\{\s*"format": \d+,\s*"profiles"')
 BENCHMARK = starting("a benchmark report", rb'\{\s*"format": \d+,\s*"machine"')
 PLOT = marked("a plot")
+REPORT_PAGE = marked("an evaluation report")
+SUSPECTS_JSON = starting("a ranking of suspects", rb'\{"edgedet_suspects": \d+, "suspects": ')
+SUSPECTS_CSV = starting("a table of suspects", rb"\xef\xbb\xbfrank,[\w,]+,edgedet_suspects\r\n")
 
 DETECTIONS = Kind(
     "a list of detections",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
 
 from edgedet.analysis.metrics import Metrics, evaluate_detections
+from edgedet.analysis.report.folder import report_outputs, write_report
 from edgedet.config.load import is_config
 from edgedet.config.settings import Options
 from edgedet.data.holdout import HOLDOUT
@@ -14,7 +16,7 @@ from edgedet.data.read import load_split
 from edgedet.detections import Detections
 from edgedet.detector import Detector, Device
 from edgedet.errors import EdgedetError
-from edgedet.files import PathLike
+from edgedet.files import PathLike, require_outputs
 from edgedet.formats.checkpoint_file import is_checkpoint
 from edgedet.spec import Size
 from edgedet.terminal import progress_bar
@@ -36,6 +38,7 @@ def evaluate(
     options: Options = (),
     device: Device = "auto",
     tile: Tile = False,
+    report: PathLike | None = None,
 ) -> Metrics:
     """Score an exported model through the real runtime, or a checkpoint in PyTorch.
 
@@ -49,11 +52,23 @@ def evaluate(
         size, frame_size, force_size, options: For a checkpoint only, as in `export_model`.
         device: "auto", "cpu", "cuda" or "cuda:N".
         tile: As in `Detector`.
+        report: A folder to write a page in, of the model's errors and likely label mistakes.
 
     Returns:
         COCO's metrics, from 0 to 1: `summary` has them by name, and `to_json()` by class too.
     """
     read_tile(tile)
+    require_outputs(report_outputs(report), [model, ckpt, data])
+
+    def score(
+        detect: Detect, classes: tuple[str, ...], proposals: bool, holdout: int | None
+    ) -> Metrics:
+        metrics = _score(detect, data, split, classes, proposals, holdout)
+        if report is not None:
+            name, place = _short_name(ckpt or model), f"{_short_name(data)}, {split}"
+            write_report(metrics, report, model=name, data=place)
+        return metrics
+
     if ckpt is None and not is_config(model) and not is_checkpoint(model):
         if size or frame_size or options:
             raise EdgedetError(
@@ -61,7 +76,7 @@ def evaluate(
             )
         with Detector(model, device=device, tile=tile) as detector:
             proposals, holdout = detector.spec.family == "RPN", detector.spec.holdout
-            return _score(detector.batch, data, split, detector.classes, proposals, holdout)
+            return score(detector.batch, detector.classes, proposals, holdout)
 
     # Only a checkpoint needs PyTorch.
     from edgedet.models.checkpoint import load_model
@@ -86,7 +101,7 @@ def evaluate(
         return (detect_in_tiles(detect_whole, image, tiles, selection) for image in images)
 
     proposals, holdout = loaded.config.proposals_only, loaded.checkpoint.holdout
-    return _score(detect, data, split, loaded.classes, proposals, holdout)
+    return score(detect, loaded.classes, proposals, holdout)
 
 
 def _score(
@@ -105,3 +120,9 @@ def _score(
         rows = bar.track(range(len(split)), description="Evaluating")
         detections = list(detect(split[row].read() for row in rows))
     return evaluate_detections(split, detections, proposals=proposals)
+
+
+def _short_name(given: PathLike) -> str:
+    """Return a file's name and its folder's, since "best.pth" alone says little. Or a model's."""
+    path = Path(given)
+    return "/".join(path.resolve().parts[1:][-2:]) if path.exists() else str(given)

@@ -27,6 +27,7 @@ RECALLS = np.linspace(0, 1, 101)
 _IOU50, _IOU75 = 0, 5  # Among the IoU thresholds 0.50, 0.55, ..., 0.95.
 _SIZES = {"s": 1, "m": 2, "l": 3}  # Indices of COCO's area ranges.
 _ANY_SIZE = 0
+_USUAL_THRESHOLD = 0.3  # For a model that has no best one, as none of its boxes is right.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,11 @@ class Metrics:
         """What a trained model carries: near the best F1, the threshold with the truest count."""
         point = best_f1(self.matches, true_count=True)
         return round(point.threshold, 3) if point else None
+
+    @property
+    def shown_threshold(self) -> float:
+        """The score from which pictures show a box, and the report counts it."""
+        return self.best_f1.threshold if self.best_f1 else _USUAL_THRESHOLD
 
     def to_json(self) -> dict[str, Any]:
         return {

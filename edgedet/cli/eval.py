@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+from pathlib import Path
 
 from edgedet.cli.options import add_cfg_options, add_device, add_model, add_size, add_tile
 from edgedet.files import atomic_write, require_outputs
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", metavar="FILE", help="write the metrics")
     add("--plot", metavar="FILE", help="draw precision against recall, as PNG, PDF or SVG")
     add("--results", metavar="FILE", help="write the detections, in COCO's results format")
+    add("--report", metavar="DIR", help="write a page of errors and likely label mistakes")
     add_size(parser)
     add_tile(parser)
     add_device(parser)
@@ -35,11 +37,12 @@ def run(args: argparse.Namespace) -> None:
 
     from edgedet.analysis.evaluate import evaluate
     from edgedet.analysis.metrics import coco_results, metrics_table
+    from edgedet.analysis.report.folder import PAGE_NAME, report_outputs
     from edgedet.data.summary import split_notes
     from edgedet.terminal import console
 
     outputs = [(args.json, METRICS), (args.results, COCO_RESULTS), (args.plot, PLOT)]
-    require_outputs(outputs, [args.first, args.second, args.data])
+    require_outputs([*outputs, *report_outputs(args.report)], [args.first, args.second, args.data])
     if args.plot:
         from edgedet.analysis.figures import check_figure_name
 
@@ -55,10 +58,13 @@ def run(args: argparse.Namespace) -> None:
         options=args.cfg_options,
         device=args.device,
         tile=args.tile_size or args.tile,
+        report=args.report,
     )
     for note in split_notes(metrics.split):
         console.print(note)
     Console().print(metrics_table(metrics))
+    if args.report:
+        console.print(f"The report is {Path(args.report, PAGE_NAME)}", soft_wrap=True)
     if args.json:
         _write_json(args.json, METRICS, metrics.to_json())
     if args.results:

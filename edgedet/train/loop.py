@@ -158,7 +158,7 @@ class Trainer:
         if not improved:
             return self.best
         write_checkpoint(self.folder.best, self._checkpoint())
-        draw_predictions(self.val, found, self.folder.predictions)
+        draw_predictions(metrics, self.folder.predictions)
         return summary
 
     def _checkpoint(self) -> Checkpoint:

@@ -37,6 +37,7 @@ class Output(NamedTuple):
 
 INFER = "infer {in}/toy.onnx {in}/data/val/16.jpg"
 EVAL = "eval {in}/toy.onnx --data {in}/data --json a.json --results b.json --plot a.svg"
+REPORT = "eval {in}/toy.onnx --data {in}/data --report r"
 PROFILE = "profile {in}/report.json --json a.json -o a.png"
 CHECKPOINT = "retinanet-nano {in}/run/best.pth"
 DETECTOR, LOAD = "edgedet.detector.Detector.__init__", "edgedet.export.api.load_model"
@@ -74,6 +75,9 @@ OUTPUTS = [
     Output(EVAL, "a.json", EVALUATE),
     Output(EVAL, "b.json", EVALUATE, twice=False),
     Output(EVAL, "a.svg", EVALUATE, twice=False),
+    Output(REPORT, "r/index.html", EVALUATE),
+    Output(REPORT, "r/suspects.json", EVALUATE, twice=False),
+    Output(REPORT, "r/suspects.csv", EVALUATE, twice=False),
     Output(PROFILE, "a.json", "edgedet.analysis.profile.report_json"),
     Output(PROFILE, "a.png", "edgedet.analysis.profile.report_json", twice=False),
     Output(

@@ -55,7 +55,9 @@ class Matches:
 
     def rows(self, image: int) -> tuple[slice, slice]:
         """Return the rows of an image's labels, and those of its detections."""
-        return slice(*self.split.offsets[image : image + 2]), slice(*self.offsets[image : image + 2])
+        return slice(*self.split.offsets[image : image + 2]), slice(
+            *self.offsets[image : image + 2]
+        )
 
     def best_detections(self, among: np.ndarray) -> np.ndarray:
         """Return (M,): each label's best detection of those in the (D,) mask, or -1."""
