@@ -37,6 +37,11 @@ FOUND = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()

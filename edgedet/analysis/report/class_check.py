@@ -13,10 +13,10 @@ from edgedet.analysis.report.odds import MISTAKE_RATE, fit_choice, posterior, so
 from edgedet.analysis.scoring.matching import Matches, overlaps
 
 # In the order of `_Cues.of`. With few labels to learn from, only the model's scores count.
-_START = np.array([1.5, 0.0, 0.0, 0.0, 0.0, 0.0])
+_START = np.array([1.0, 3.0, 0.0, 0.0, 0.0, 0.0, 0.0])
 _FAINT = 0.01  # The score of a class that the model did not report: below any usual cut-off.
 _PSEUDO_LABELS = 2.0  # A class's statistics start as if it had this many average labels.
-_FIT_CELLS = 500_000  # Labels times classes. Six weights need no more.
+_FIT_CELLS = 500_000  # Labels times classes. A few weights need no more.
 
 
 def check_classes(matches: Matches) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +81,7 @@ class _Cues:
         self.variances /= weight
 
     def of(self, image: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows of the image's K labels, and (K, classes, 6) cues, each a logarithm."""
+        """Return the rows of the image's K labels, and (K, classes, 7) cues, each a logarithm."""
         rows, scores = self._scores(image)
         own = np.zeros_like(scores)  # Taken out of each count, so that no label vouches for itself.
         own[np.arange(len(rows)), self.matches.truth[rows]] = 1
@@ -100,7 +100,9 @@ class _Cues:
         distances = (shapes[:, None] - self.means) ** 2 / self.variances
         # Heavy tails: an odd shape alone is weak evidence.
         shape = 1 / (1 + distances.sum(axis=2) / 4) ** 3 / np.sqrt(self.variances.prod(axis=1))
-        cues = np.broadcast_arrays(scores + _FAINT, common, habit, company, scene, shape)
+        # The two halves of a score's odds: one tells faint from none, the other sure from fair.
+        faint, sure = scores + _FAINT, 1 / (1 + _FAINT - scores.clip(max=1))
+        cues = np.broadcast_arrays(faint, sure, common, habit, company, scene, shape)
         return rows, np.log(np.stack(cues, axis=-1))
 
     def _scores(self, image: int) -> tuple[np.ndarray, np.ndarray]:

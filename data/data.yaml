@@ -1,3 +1,0 @@
-train: train/images
-val: val/images
-names: [red, green]
