@@ -154,8 +154,10 @@ def export_command(path: PathLike, *options: str) -> str:
 def preprocess_of(layout: Layout, size: Size, stated: Description) -> Preprocess:
     """Return how the makers of a file with this layout prepare an image."""
     unit = Preprocess(size=size, canvas=size, mean=(0.0,) * 3, std=(255.0,) * 3)
-    if layout == "rt-detr":  # Its authors and D-FINE's use Pillow, and Ultralytics uses OpenCV.
-        return replace(unit, keep_ratio=False, resample="opencv" if stated.layout else "pillow")
+    if layout == "rt-detr":
+        # Its authors and D-FINE's use Pillow. Ultralytics uses OpenCV, and only it has one output.
+        by_ultralytics = stated.layout or len(stated.header.outputs) == 1
+        return replace(unit, keep_ratio=False, resample="opencv" if by_ultralytics else "pillow")
     if layout == "rf-detr":  # With ImageNet's mean and std, and no antialiasing.
         return Preprocess(size=size, canvas=size, keep_ratio=False, resample="torch")
     if layout == "yolox":

@@ -244,8 +244,19 @@ def test_rt_detr_is_resized_as_its_maker_does(theirs, ours):
     small = np.asarray(Image.fromarray(large).resize(SIZE[::-1], Image.Resampling.BILINEAR))
     rows = makers_rows(theirs, "rt-detr", small) * [3, 3, 3, 3, 1, 1]
     assert_same_boxes(detect(ours, large), rows)
-    write(theirs, foreign.rt_detr, ULTRALYTICS | {"head": "RTDETRDecoder"})
-    assert edgedet.export_model(theirs, ours).spec.preprocess.resample == "opencv"
+
+    def ultralytics(op):
+        boxes, logits = foreign.queries(op).values()
+        return {"output0": op("Concat", boxes, op("Sigmoid", logits), axis=2)}
+
+    spec = edgedet.export_model(write(theirs, ultralytics), ours, names=NAMES).spec
+    assert (spec.family, spec.preprocess.resample) == ("RT-DETR", "opencv")
+
+
+def test_renamed_boxes_scores_and_labels_are_told_by_their_types(theirs, ours):
+    write(theirs, lambda op: dict(zip("abc", foreign.rt_detr(op).values(), strict=True)))
+    edgedet.export_model(theirs, ours, names=NAMES)
+    assert_same_boxes(detect(ours), makers_rows(theirs, "rt-detr"))
 
 
 def test_frame_size_fits_free_axes_and_is_refused_by_fixed_ones(theirs, ours):

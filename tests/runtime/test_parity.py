@@ -197,7 +197,7 @@ def test_probabilities_are_judged_as_logits_so_one_faint_object_is_no_fault():
     assert "column 7" in problem(1.5, np.s_[:, 7])
 
 
-def test_int8_may_move_the_score_of_an_anchor_that_nms_hides():
+def test_int8_may_move_anchors_that_no_result_shows():
     decode = Decode(
         num_classes=2, boxes="finished", scores="probabilities", rows=(200,), selection=Selection()
     )
@@ -214,6 +214,17 @@ def test_int8_may_move_the_score_of_an_anchor_that_nms_hides():
 
     assert problem(1) is None
     assert "change in a score" in problem(0)
+
+    def with_grown_boxes(rows, precision):
+        grown = corners.copy()
+        grown[rows] += np.float32([-200, -200, 200, 200])
+        runs = [[probs, corners]], [[probs, grown]]
+        return check_outputs(decode, *runs, [(640, 640, 1, 1)], precision)
+
+    background = probs.max(axis=1) < decode.selection.score_thr
+    assert with_grown_boxes(background, "int8") is None
+    assert "corners" in with_grown_boxes(background, "fp16")
+    assert "corners" in with_grown_boxes(~background, "int8")
 
 
 def test_finished_boxes_that_grew_about_their_centres_fail():

@@ -241,11 +241,11 @@ class _Finder:
 
     def _before_selection(self) -> Head:
         """Find the head of a graph that chooses its own boxes, and the rules that it chooses by."""
-        chosen = _TRIPLE if self._outputs.keys() == set(_TRIPLE) else tuple(self._outputs)
+        chosen = self._triple() or tuple(self._outputs)
         first = self._outputs[chosen[0]]
         is_table = len(chosen) == 1 and first.shape[2:] == (6,)
         joined = self._joined_head()
-        if not (is_table or (chosen == _TRIPLE and first.shape[2:] == (4,))):
+        if not (is_table or (self._triple() and first.shape[2:] == (4,))):
             self._refuse_unknown()
         head = joined or (self._objectness_head() if self._nms else self._ranked_queries())
         selection = selection_of(head.layout, end_to_end=not self._nms, limit=first.shape[1])
@@ -254,6 +254,15 @@ class _Finder:
         elif _last(self._tail, "ArgMax"):
             selection = replace(selection, best_class_only=True)
         return replace(head, selection=selection, chosen=chosen)
+
+    def _triple(self) -> tuple[str, ...]:
+        """Return the outputs that are boxes, scores and labels, whatever their names. Or none."""
+        if self._outputs.keys() == set(_TRIPLE):
+            return _TRIPLE
+        names = {(x.ndim, x.dtype.kind): name for name, x in self._outputs.items()}
+        kinds = [(3, "f"), (2, "f"), (2, "i")]
+        is_triple = len(self._outputs) == 3 and names.keys() == set(kinds)
+        return tuple(names[kind] for kind in kinds) if is_triple else ()
 
     def _objectness_head(self) -> Head:
         """Find the (B, N, 5 + C) tensor in which YOLOv5 and YOLOX join their levels."""

@@ -32,8 +32,8 @@ class Tolerance:
     # The share of ranked queries that such ties may give another proposal. FP16 reaches 0.6 in a
     # sound model with 300 of them, and a fault in the boxes moves them all.
     reranked: float
-    # Whether `score` limits only what NMS can show. INT8 moves single anchors far, and one that a
-    # better box of the same object hides in both runs changes no result.
+    # Whether finished boxes that no result shows may move further. INT8 moves the score of an
+    # anchor that NMS hides, and the box of one on the background, which training never shaped.
     hidden_anchors_may_move: bool = False
 
 
@@ -271,11 +271,18 @@ def _corner_noise(
             for ours, theirs in zip(expected, actual, strict=True)
         ]
     )
+    if tolerance.hidden_anchors_may_move:
+        best = [
+            np.maximum(_scores(decode, ours), _scores(decode, theirs)).max(axis=1)
+            for ours, theirs in zip(expected, actual, strict=True)
+        ]
+        errors[np.stack(best) <= decode.selection.score_thr] = np.nan
     levels = np.split(errors, np.cumsum(decode.rows[:-1], dtype=int), axis=1)
     blocks = {f"in column {k}": errors[..., k] for k in range(4)}
     blocks |= {f"of level {k}": level for k, level in enumerate(levels)}
     for place, block in blocks.items():
-        error = math.sqrt(np.square(block, dtype=np.float64).mean())
+        judged = block[~np.isnan(block)]
+        error = math.sqrt(np.square(judged, dtype=np.float64).mean()) if len(judged) else 0.0
         subject = f"the error in its corners {place}, over the boxes' sides,"
         yield Measure("noise", error, tolerance.noise, subject)
 
