@@ -44,7 +44,12 @@ _ORIENTATIONS = {
 
 
 def open_container(
-    address: str, name: str, *, live: bool = False, timeout_s: float = PATIENCE_S
+    address: str,
+    name: str,
+    *,
+    live: bool = False,
+    timeout_s: float = PATIENCE_S,
+    header_only: bool = False,
 ) -> InputContainer:
     """Open a video file, a URL or a V4L2 camera.
 
@@ -52,6 +57,7 @@ def open_container(
         name: What messages call it.
         live: Whether to open it with few frames. A path is then a camera's.
         timeout_s: How long to wait for each packet of a URL.
+        header_only: Whether only its length is wanted. An MP4 then opens with no frame decoded.
     """
     remote = is_url(address)
     camera = live and not remote
@@ -64,6 +70,8 @@ def open_container(
         options |= current_mode(address)
     else:  # Without "file:", a name such as 12:30.mp4 would be taken for a protocol.
         target = "pipe:0" if address == "-" else f"file:{address}"
+        if header_only and address.lower().endswith((".mp4", ".m4v", ".mov")):
+            options["codec_whitelist"] = "none"
     try:
         return av.open(
             target,

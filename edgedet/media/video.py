@@ -36,7 +36,7 @@ def count_frames(address: str, name: str, fps: float | None = None) -> int | Non
     Args:
         fps: Count only those that are looked at, at this rate.
     """
-    with open_container(address, name) as container:
+    with open_container(address, name, header_only=True) as container:
         decoder = VideoDecoder(container, name)
         implied = round((container.duration or 0) / av.time_base / decoder.interval)
         frames = decoder.stream.frames or implied
