@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 from aiohttp import web
 
@@ -56,12 +57,9 @@ async def _start(state: SiteState, listener: socket.socket) -> tuple[web.AppRunn
     app = Routes(state).application()
     runner = web.AppRunner(app, access_log=None, keepalive_timeout=_IDLE_S, shutdown_timeout=1)
     await runner.setup()
-
-    def accept() -> asyncio.BaseProtocol:
-        assert runner.server
-        return runner.server() if len(runner.server.connections) < MAX_CONNECTIONS else _Refusal()
-
-    return runner, await asyncio.get_running_loop().create_server(accept, sock=listener)
+    assert runner.server
+    gate = partial(_Gate, runner.server)
+    return runner, await asyncio.get_running_loop().create_server(gate, sock=listener)
 
 
 async def _stop(runner: web.AppRunner, server: asyncio.Server) -> None:
@@ -69,8 +67,16 @@ async def _stop(runner: web.AppRunner, server: asyncio.Server) -> None:
     await runner.cleanup()
 
 
-class _Refusal(asyncio.Protocol):
+class _Gate(asyncio.Protocol):
     """Closes a connection that is one too many, so that cameras and the store can open files."""
 
+    def __init__(self, server: web.Server) -> None:
+        self._server = server
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        transport.close()
+        if len(self._server.connections) >= MAX_CONNECTIONS:
+            transport.close()
+            return
+        handler = self._server()
+        transport.set_protocol(handler)
+        handler.connection_made(transport)

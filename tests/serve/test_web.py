@@ -4,7 +4,9 @@ import asyncio
 import io
 import json
 from base64 import b64encode
+from contextlib import ExitStack, suppress
 from http.client import HTTPConnection
+from socket import create_connection
 from urllib.parse import quote
 
 import aiohttp
@@ -13,6 +15,8 @@ from benchmarks.site_parts import Service, free_port, wait_for
 from PIL import Image
 from serve.sites import MIDDLE, walk
 from support.toy import toy_model
+
+from edgedet.serve.server import MAX_CONNECTIONS
 
 ODD = 'a/b {c} "%<é>'
 SHAPE = f"/api/cameras/{quote(ODD, safe='')}/lines/{quote(ODD, safe='')}"
@@ -165,3 +169,17 @@ def test_pictures_are_made_only_for_viewers_and_a_stalled_one_holds_up_nobody(se
     frames = service.metric("edgedet_frame_delay_seconds_count")
     wait_for(lambda: service.metric("edgedet_frame_delay_seconds_count") > frames + 3)
     assert service.metric("edgedet_pictures_encoded_total") == encoded
+
+
+def test_connections_past_the_limit_are_closed_and_the_service_goes_on(service):
+    with ExitStack() as stack:
+        address = ("127.0.0.1", service.port)
+        for _ in range(MAX_CONNECTIONS + 1):
+            last = stack.enter_context(create_connection(address, 20))
+        assert last.recv(1) == b""
+
+    def answers():
+        with suppress(ConnectionError):
+            return service.ask("/healthz")[0] == 200
+
+    wait_for(answers)

@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--cameras", type=int, default=16, help="not for soak (default 16)")
     parser.add_argument("--seconds", type=float, help="to measure (default 30, and 3600 for soak)")
     parser.add_argument("--video", type=Path, help="H.264 with no B-frames, for cpu")
+    text = "for cameras: send at this rate, of which 5 frames a second are looked at (default 5)"
+    parser.add_argument("--sent-fps", type=int, default=_FPS, help=text)
     args = parser.parse_args(argv)
     args.model = args.model.absolute()
     args.seconds = args.seconds or (3600 if args.check == "soak" else 30)
@@ -53,9 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def many_cameras(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -> bool:
     """The p99 delay, with one camera joining late and a viewer on four of them."""
-    clip, names = _clip(folder, 360, 640), [f"cam{index}" for index in range(args.cameras)]
+    clip = _clip(folder, 360, 640, args.sent_fps)
+    names = [f"cam{index}" for index in range(args.cameras)]
+    site = _site(args.model, cameras, names, 360, 640)
+    for camera in site["cameras"].values():
+        camera["fps"] = _FPS
     _start(cameras, names[1:], clip)
-    with Service(folder, _site(args.model, cameras, names, 360, 640)) as service:
+    with Service(folder, site) as service:
         wait_for(lambda: service.metric("edgedet_camera_up") == len(names) - 1)
         wait_for(lambda: service.camera(names[0])["state"] == "down")
         cameras.start(names[0], clip)
@@ -145,13 +151,13 @@ def soak(args: argparse.Namespace, folder: Path, cameras: RtspCameras) -> bool:
     return met
 
 
-def _clip(folder: Path, height: int, width: int) -> Path:
+def _clip(folder: Path, height: int, width: int, fps: int = _FPS) -> Path:
     scene, images = Scene(1007, (height, width), count=3), []
-    for index in range(12 * _FPS):
-        images.append(scene.frame(index / _FPS / 2)[0])
+    for index in range(min(12 * fps, 2**_BITS)):
+        images.append(scene.frame(index / fps / 2)[0])
         bits = 255 * (index >> np.arange(_BITS) & 1)
         images[-1][:_BIT_PIXELS, : _BITS * _BIT_PIXELS] = bits.repeat(_BIT_PIXELS)[:, None]
-    return write_clip(folder / "clip.mp4", images, _FPS)
+    return write_clip(folder / "clip.mp4", images, fps)
 
 
 def _start(cameras: RtspCameras, names: Sequence[str], clip: Path) -> None:
