@@ -15,6 +15,7 @@ from edgedet.media.fonts import render_text
 from edgedet.yuv import Pixels, YuvImage
 
 Color: TypeAlias = tuple[int, int, int]  # Blue, green and red, each from 0 to 255.
+_Corners: TypeAlias = tuple[tuple[int, int], ...]
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 
 # Lines and text grow with the image: this many of them, stacked, are as high as a square one.
@@ -113,13 +114,15 @@ class Canvas(Generic[ImageKind]):
         self, points: ArrayLike, color: Color, *, width: int | None = None, closed: bool = False
     ) -> None:
         """Join (N, 2) points by a line with round corners, `line_width` thick by default."""
-        corners = _whole_points(points)
-        if corners:
-            corners += corners[:1] if closed else ()
-            # Trails change with each frame, and would push lines and zones out of the cache.
-            make = _kept_shape if closed or len(corners) == 2 else _shape
-            shape = make(corners, width or self.line_width, self.height, self.width, self._grid)
-            self._paint(shape, color, 1.0)
+        corners, line = _whole_points(points), width or self.line_width
+        if not corners:
+            return
+        if self._stamp_dot(corners, line, color):
+            return
+        corners += corners[:1] if closed else ()
+        # Trails change with each frame, and would push lines and zones out of the cache.
+        make = _kept_shape if closed or len(corners) == 2 else _shape
+        self._paint(make(corners, line, self.height, self.width, self._grid), color, 1.0)
 
     def polygon(self, points: ArrayLike, color: Color, *, opacity: float = 1.0) -> None:
         """Fill the area inside (N, 2) points. Below an `opacity` of 1, the image shows through."""
@@ -155,16 +158,44 @@ class Canvas(Generic[ImageKind]):
             self._levels[color] = self.image.from_bgr(color)
         return self._levels[color]
 
-    def _paint(self, stencils: dict[int, _Stencil], color: Color, opacity: float) -> None:
+    def _stamp_dot(self, corners: _Corners, line: int, color: Color) -> bool:
+        """Paint a line of no length from a kept dot, unless it is at an edge. Say if it did."""
+        (x, y), grid = corners[0], self._grid
+        left, top = (x - line) // grid * grid, (y - line) // grid * grid
+        side = (2 * line // grid + 3) * grid
+        inside = 0 <= left <= self.width - side and 0 <= top <= self.height - side
+        if not inside or len(set(corners)) > 1:
+            return False
+        dot = _kept_shape(((x - left, y - top),), line, side, side, grid)
+        self._paint(dot, color, 1.0, top=top, left=left)
+        return True
+
+    def _paint(
+        self,
+        stencils: dict[int, _Stencil],
+        color: Color,
+        opacity: float,
+        *,
+        top: int = 0,
+        left: int = 0,
+    ) -> None:
+        """Blend `color` into each plane through its stencil, moved by `top` and `left`."""
         if not stencils:  # The shape lies outside the image.
             return
-        levels, strength = self._in_planes(color), round(min(max(opacity, 0), 1) * 256)
+        levels = list(self._in_planes(color))
+        weights = _weights(round(min(max(opacity, 0), 1) * 256))
         for pixels, step, channels in self._planes:
             where, cover = stencils[step]
-            weight = cover.astype(np.uint16) * strength // 255  # From 0 to 256.
-            for channel, level in enumerate(list(levels)[channels]):
-                plane = np.atleast_3d(pixels)[..., channel]
+            weight, moved = weights.take(cover), pixels[top // step :, left // step :]
+            for channel, level in enumerate(levels[channels]):
+                plane = moved if self._is_yuv else moved[..., channel]
                 plane[where] = (plane[where] * (256 - weight) + weight * level + 128) >> 8
+
+
+@lru_cache(maxsize=16)
+def _weights(strength: int) -> np.ndarray:
+    """Return, for each cover from 0 to 255, a colour's weight from 0 to `strength`."""
+    return (np.arange(256) * strength // 255).astype(np.uint16)
 
 
 class _Stencil(NamedTuple):
@@ -189,22 +220,24 @@ def _stencils(mask: np.ndarray, top: int, left: int, grid: int) -> dict[int, _St
 
 
 def _shrunk(mask: np.ndarray, step: int) -> np.ndarray:
-    return mask if step == 1 else np.asarray(Image.fromarray(mask).reduce(step))
+    """Return the rounded mean of each square of `step` pixels, which is 1 or 2."""
+    if step == 1:
+        return mask
+    rows = np.add(mask[0::2], mask[1::2], dtype=np.uint16)
+    return ((rows[:, 0::2] + rows[:, 1::2] + 2) >> 2).astype(np.uint8)
 
 
-def _whole_points(points: ArrayLike) -> tuple[tuple[int, int], ...]:
+def _whole_points(points: ArrayLike) -> _Corners:
     whole = np.rint(np.asarray(points, float).reshape(-1, 2)).clip(-_FAR, _FAR).astype(int)
     return tuple(map(tuple, whole.tolist()))
 
 
-def _shape(
-    corners: tuple[tuple[int, int], ...], line: int, height: int, width: int, grid: int
-) -> dict[int, _Stencil]:
+def _shape(corners: _Corners, line: int, height: int, width: int, grid: int) -> dict[int, _Stencil]:
     """Return the stencils of a line that is `line` thick or, with 0, of the area inside it."""
-    low, high = np.min(corners, axis=0) - line, np.max(corners, axis=0) + line + grid
-    (left, top), (right, bottom) = (
-        np.clip([low, high], 0, (width, height)) // grid * grid
-    ).tolist()
+    (left, right), (top, bottom) = (
+        [min(max(end, 0), limit) // grid * grid for end in (min(at) - line, max(at) + line + grid)]
+        for at, limit in zip(zip(*corners, strict=True), (width, height), strict=True)
+    )
     if left == right or top == bottom:
         return {}
     mask = Image.new("L", (right - left, bottom - top))
@@ -212,7 +245,7 @@ def _shape(
     if line:
         pen.line(moved, fill=255, width=line)
         radius = (line - 1) / 2
-        for x, y in moved:
+        for x, y in set(moved):
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=255)
     else:
         pen.polygon(moved, fill=255)

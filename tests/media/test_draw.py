@@ -38,3 +38,25 @@ def test_each_script_has_its_own_glyphs(letters, system_fonts, monkeypatch):
     # A missing glyph is the same box for every letter. Results are cached by text.
     first, second = (render_text(letter * (1 + system_fonts), 16, 22) for letter in letters)
     assert first.any() and second.any() and not np.array_equal(first, second)
+
+
+@pytest.mark.parametrize("yuv", [False, True])
+def test_a_kept_dot_is_the_one_that_would_be_drawn_in_place(yuv, monkeypatch):
+    import av
+
+    from edgedet.media.canvas import Canvas
+    from edgedet.yuv import YuvImage, as_bgr
+
+    image = np.full((60, 80, 3), 90, np.uint8)
+    if yuv:
+        image = YuvImage(av.VideoFrame.from_ndarray(image, "bgr24").reformat(format="yuv420p"))
+
+    def dots():
+        canvas, random = Canvas(image), np.random.default_rng(0)
+        for x, y, width in random.integers((-3, -3, 1), (83, 63, 10), (60, 3)).tolist():
+            canvas.polyline([(x, y)], (250, 20 * width, 0), width=width)
+        return as_bgr(canvas.image)
+
+    kept = dots()
+    monkeypatch.setattr(Canvas, "_stamp_dot", lambda *_: False)
+    assert (kept == dots()).all() and (kept != as_bgr(image)).any()
