@@ -9,9 +9,9 @@ to make that change itself, OpenVINO 2026.5 computes a Conv after a Concat of Sp
 from __future__ import annotations
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
-from edgedet.graph.edit import GraphEditor, GraphIndex
+from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.half import to_float32
 from edgedet.graph.patterns import selected_inputs, silu_of
 
@@ -44,6 +44,33 @@ def for_openvino(model: ModelProto) -> ModelProto:
             unrounded |= {reader.output[0]: node.input[0] for reader in index.readers[output]}
         op.keep(node, [unrounded.get(name, name) for name in node.input])
     return _with_unsigned_activations(op.finish())
+
+
+def reverse_input_channels(model: ModelProto) -> bool:
+    """Change a result of `for_openvino` to take BGR for RGB, if it can be. Return whether it was.
+
+    It can if one INT8 convolution alone reads the image, whose weights are then reordered.
+    """
+    index, tensor = GraphIndex(model), "images"
+    while node := index.only_reader(
+        tensor, "Cast", "Identity", "QuantizeLinear", "DequantizeLinear"
+    ):
+        if node.input[1:] and index.array(node.input[1]).size > 1:
+            return False
+        tensor = node.output[0]
+    conv = index.only_reader(tensor, "Conv")
+    if conv is None or attributes(conv).get("group", 1) != 1:
+        return False
+    scaled = index.made_by(conv.input[1], "DequantizeLinear")
+    if scaled is None or attributes(scaled).get("axis") != 0:
+        return False
+    name = scaled.input[0]
+    if not (
+        index.only_reader(name, "DequantizeLinear") and index.only_reader(conv.input[1], "Conv")
+    ):
+        return False
+    index.constants[name].CopyFrom(numpy_helper.from_array(index.array(name)[:, ::-1], name))
+    return True
 
 
 def _with_unsigned_activations(model: ModelProto) -> ModelProto:

@@ -19,7 +19,6 @@ from edgedet.runtime.backend import LayerTime
 from edgedet.runtime.cpu_backend import CpuBackend, failure
 from edgedet.runtime.letterbox import resized_bgr
 from edgedet.runtime.openvino_compile import (
-    ROW_MARGIN,
     compile_file,
     int8_saturates,
     passes_once,
@@ -94,7 +93,9 @@ class OpenVinoBackend(CpuBackend):
         self._inside: np.ndarray | None = None
         if takes_bytes(self.spec.preprocess):
             shape = (self.spec.batch, *self.spec.preprocess.canvas, 3)
-            self._images = inputs["pixels"][..., ROW_MARGIN:-ROW_MARGIN].reshape(shape)
+            row = inputs["inside"].shape[2]
+            margin = (inputs["pixels"].shape[2] - row) // 2
+            self._images = inputs["pixels"][..., margin : margin + row].reshape(shape)
             self._inside = inputs["inside"].reshape(shape)
         else:
             self._images = inputs["images"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -19,9 +20,9 @@ from edgedet.formats.model_file import uses_plugins
 from edgedet.openvino_setup import load_openvino
 from edgedet.spec import ModelSpec, Preprocess
 
-ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`.
+_ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`, where the graph swaps channels.
 _CACHE = "openvino"
-_CACHE_FORMAT = 4  # Raise it when the same file compiles to another graph.
+_CACHE_FORMAT = 5  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -47,7 +48,8 @@ def compile_file(
     """Return OpenVINO's `CompiledModel` of a file. It computes in FP32, and in INT8 where told to.
 
     If `takes_bytes`, the input `images` gives way to two of uint8: `pixels`, (B, H, W * 3) BGR
-    with `ROW_MARGIN`, and `inside`, (B, H, W * 3), which is 1 on the image and 0 on its padding.
+    with as many spare bytes before each row as after it, and `inside`, (B, H, W * 3), which is 1 on
+    the image and 0 on its padding.
 
     Args:
         threads: For all streams together. 0 leaves the number to OpenVINO.
@@ -127,11 +129,15 @@ def _read(content: bytes, spec: ModelSpec) -> Any:
 
         from edgedet.graph.half import to_float32
         from edgedet.graph.nodes import lower
-        from edgedet.graph.openvino_int8 import for_openvino
+        from edgedet.graph.openvino_int8 import for_openvino, reverse_input_channels
 
         graph = onnx.load_from_string(content)
         if spec.precision == "int8":
-            graph = for_openvino(graph)
+            graph, given = for_openvino(graph), spec.preprocess
+            if takes_bytes(given) and given.rgb and reverse_input_channels(graph):
+                mean, std, pad = given.mean[::-1], given.std[::-1], given.pad[::-1]
+                bgr = replace(given, rgb=False, mean=mean, std=std, pad=pad)
+                spec = replace(spec, preprocess=bgr)
         elif spec.precision == "fp16":
             graph = to_float32(graph)
         if uses_plugins(spec):
@@ -153,18 +159,18 @@ def _with_byte_input(model: Any, spec: ModelSpec) -> Any:
     images = model.input("images").get_node()
     if list(images.shape) != [spec.batch, 3, height, width]:
         raise RuntimeError("its input does not match its spec")
-    row = width * 3
-    pixels = op.parameter([spec.batch, height, row + 2 * ROW_MARGIN], np.uint8, name="pixels")
+    row, margin = width * 3, _ROW_MARGIN if preprocess.rgb else 0
+    pixels = op.parameter([spec.batch, height, row + 2 * margin], np.uint8, name="pixels")
     inside = op.parameter([spec.batch, height, row], np.uint8, name="inside")
 
     def shifted(by: int) -> Any:
-        start = ROW_MARGIN + by
+        start = margin + by
         return op.convert(op.slice(pixels, [start], [start + row], [1], [2]), "f32")
 
     def each_pixel(values: Sequence[float]) -> np.ndarray:
         return np.tile(np.array(values, np.float32), (1, 1, width))
 
-    values = shifted(0)
+    values = shifted(0) if margin else op.convert(pixels, "f32")
     if preprocess.rgb:  # Red comes from two bytes further on, and blue from two bytes back.
         values = op.multiply(values, each_pixel((0, 1, 0)))
         values = op.add(values, op.multiply(shifted(2), each_pixel((1, 0, 0))))

@@ -159,6 +159,22 @@ def test_int8_gives_onnx_runtimes_outputs(int8_file):
     assert np.abs(outputs[1] - outputs[0]).mean() < 0.1 * outputs[0].std()
 
 
+def test_int8_is_the_same_with_the_channel_swap_in_its_weights(int8_file, monkeypatch):
+    from edgedet.graph import openvino_int8
+
+    spec = read_spec(int8_file)
+    levels = {"mean": (100.0, 110.0, 130.0), "std": (50.0, 60.0, 70.0), "pad": (0.5, -1.0, 2.0)}
+    spec = replace(spec, preprocess=replace(spec.preprocess, rgb=True, **levels))
+    image, outputs = read_image(STORED / "scene.png")[:20], []
+    assert openvino_int8.reverse_input_channels(openvino_int8.for_openvino(onnx.load(int8_file)))
+    for _ in range(2):
+        backend = openvino_backend.OpenVinoBackend(int8_file, spec, threads=1)
+        outputs.append(backend.run_network([image])[0])
+        monkeypatch.setattr(openvino_int8, "reverse_input_channels", lambda _: False)
+        monkeypatch.setattr(openvino_compile, "_CACHE_FORMAT", 0)
+    np.testing.assert_allclose(*outputs, atol=1e-4)
+
+
 def test_int8_that_it_computes_wrongly_runs_on_onnx_runtime(int8_file, monkeypatch):
     forward = openvino_backend.OpenVinoBackend._forward
     with monkeypatch.context() as patch:
