@@ -1,4 +1,4 @@
-"""Zero-shot teachers, as tiny networks with seeded weights, against transformers' own decoding."""
+"""Teachers in the format of transformers, as tiny networks with seeded weights."""
 
 import json
 import string
@@ -108,3 +108,13 @@ def test_the_classes_are_the_prompts(saved, label, tmp_path):
 def test_a_prompt_that_is_too_long(saved):
     with pytest.raises(EdgedetError, match="reads 16 tokens"):
         zero_shot.ZeroShot(saved[0], ["red car " * 9], shown="tiny", device="cpu")
+
+
+@pytest.mark.exhaustive
+def test_a_hub_detector_is_exported_first(label, tmp_path):
+    from support.hub import save_tiny_detector
+
+    teacher = save_tiny_detector("detr", tmp_path / "detr")
+    options = {"classes": "thing=cat+dog+bird", "score_thr": 0.1, "images": 6}
+    assert label(tmp_path / "out", teacher=teacher, **options).per_class["thing"]
+    assert not (tmp_path / "out/.labelling").exists()
