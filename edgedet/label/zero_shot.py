@@ -97,7 +97,7 @@ def _load(folder: Path, shown: str) -> tuple[Any, Any]:
     # With none of these, transformers would make a tokenizer that knows no word.
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt", "vocab.json")):
         raise EdgedetError(f"{shown} has no tokenizer. Save its processor there too.")
-    safely = {"local_files_only": True, "trust_remote_code": False}
+    safely: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
     try:
         with quiet():
             network, report = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(
