@@ -195,37 +195,53 @@ def _accumulate(
         return np.full((10, 101, 1, 4, 3), UNDEFINED), np.full((10, 1, 4, 3), UNDEFINED)
     # Equal scores are taken in the order of image ids, so these ranks keep that order.
     ranks = np.argsort(np.argsort(split.image_ids, kind="stable"))
-    boxes = zip(
-        ranks[split.box_images].tolist(), split.labels.tolist(), split.truth.tolist(), strict=True
-    )
-    truth = [
-        {"image_id": image, "category_id": label, "bbox": bbox, "area": area, "iscrowd": int(crowd)}
-        for image, label, (*bbox, area, crowd) in boxes
-    ]
-    found = [
-        {
-            "image_id": image,
-            "category_id": labels[0] if proposals else label,
-            "bbox": bbox,
-            "area": bbox[2] * bbox[3],
-            "score": score,
-        }
-        for image, result in zip(ranks.tolist(), detections, strict=True)
-        for bbox, score, label in _rows(result)
-    ]
-    evaluator = COCOeval_faster(_coco(truth, split, labels), _coco(found, split, labels), "bbox")
-    evaluator.params.maxDets, evaluator.params.useCats = limits, int(not proposals)
-    evaluator.evaluate()
-    evaluator.accumulate()
-    return evaluator.eval["precision"], evaluator.eval["recall"]
+    truth_images = ranks[split.box_images]
+    found_images = np.repeat(ranks, [len(found) for found in detections])
+    boxes = np.concatenate([found.boxes for found in detections])
+    scores = np.concatenate([found.scores for found in detections])
+    found_labels = np.concatenate([found.labels for found in detections])
+    if proposals:
+        found_labels[:] = labels[0]
+    # The evaluator takes a kilobyte for each pair of an image and a class, even an empty one. So
+    # it gets one class at a time, with only the images in which that is labelled or found.
+    precisions, recalls = [], []
+    for group in [labels] if proposals else [[label] for label in labels]:
+        rows = np.flatnonzero(np.isin(split.labels, group))
+        columns = (truth_images[rows], split.labels[rows], split.truth[rows])
+        truth = [
+            {"image_id": image, "category_id": k, "bbox": bbox, "area": area, "iscrowd": int(crowd)}
+            for image, k, (*bbox, area, crowd) in zip(*(c.tolist() for c in columns), strict=True)
+        ]
+        rows = np.flatnonzero(found_labels == group[0])
+        columns = (found_images[rows], xywh(boxes[rows]), scores[rows])
+        found = [
+            {
+                "image_id": image,
+                "category_id": group[0],
+                "bbox": bbox,
+                "area": bbox[2] * bbox[3],
+                "score": score,
+            }
+            for image, bbox, score in zip(*(c.tolist() for c in columns), strict=True)
+        ]
+        images = sorted({annotation["image_id"] for annotation in truth + found})
+        evaluator = COCOeval_faster(
+            _coco(truth, images, group), _coco(found, images, group), "bbox"
+        )
+        evaluator.params.maxDets, evaluator.params.useCats = limits, int(not proposals)
+        evaluator.evaluate()
+        evaluator.accumulate()
+        precisions.append(evaluator.eval["precision"])
+        recalls.append(evaluator.eval["recall"])
+    return np.concatenate(precisions, axis=2), np.concatenate(recalls, axis=1)
 
 
-def _coco(annotations: list[Any], split: Split, labels: list[int]) -> COCO:
+def _coco(annotations: list[Any], images: list[int], labels: list[int]) -> COCO:
     for count, annotation in enumerate(annotations, 1):  # An id of 0 would mean "unmatched".
         annotation["id"] = count
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": image} for image in range(len(split))],
+        "images": [{"id": image} for image in images],
         "categories": [{"id": label} for label in labels],
         "annotations": annotations,
     }

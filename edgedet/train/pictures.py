@@ -47,7 +47,8 @@ def draw_predictions(metrics: Metrics, path: PathLike) -> None:
     ]
     heading = _caption(key, max(strip.shape[1] for strip in strips))
     sheet = _arrange([heading, *strips], axis=0)
-    write_image(path, cv2.copyMakeBorder(sheet, *[_GAP] * 4, cv2.BORDER_CONSTANT, value=_PAPER))
+    framed = cv2.copyMakeBorder(sheet, _GAP, _GAP, _GAP, _GAP, cv2.BORDER_CONSTANT, value=_PAPER)
+    write_image(path, framed)
 
 
 def _tile(matches: Matches, image: int, threshold: float) -> np.ndarray:
