@@ -29,7 +29,9 @@ class CpuBackend(ABC):
         self._postprocess = Postprocessor(spec.decode)
         # A short batch leaves the other slots as they are, and ignores their results.
         self._images: np.ndarray = np.zeros((spec.batch, 3, *spec.preprocess.canvas), np.float32)
-        self._geometry = np.ones((spec.batch, spec.preprocess.geometry_columns), np.float32)
+        self._geometry: np.ndarray = np.ones(
+            (spec.batch, spec.preprocess.geometry_columns), np.float32
+        )
 
     @abstractmethod
     def _forward(self) -> Sequence[np.ndarray]:
