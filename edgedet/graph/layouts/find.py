@@ -259,7 +259,7 @@ class _Finder:
         """Return the outputs that are boxes, scores and labels, whatever their names. Or none."""
         if self._outputs.keys() == set(_TRIPLE):
             return _TRIPLE
-        names = {(x.ndim, x.dtype.kind): name for name, x in self._outputs.items()}
+        names = {(x.ndim, str(x.dtype.kind)): name for name, x in self._outputs.items()}
         kinds = [(3, "f"), (2, "f"), (2, "i")]
         is_triple = len(self._outputs) == 3 and names.keys() == set(kinds)
         return tuple(names[kind] for kind in kinds) if is_triple else ()
