@@ -60,7 +60,8 @@ def _ultralytics(job: Contestant) -> tuple[Callable[[], object], Callable[[], li
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     from ultralytics import YOLO
 
-    model, found = YOLO(job.model, task="detect"), []
+    model: Any = YOLO(job.model, task="detect")
+    found: list[Any] = []
     options: dict[str, Any] = {"device": 0, "quantize": 16} if job.on_gpu else {"device": "cpu"}
     if job.annotate:
         options |= {"save": True, "project": job.folder, "name": "annotated", "exist_ok": True}

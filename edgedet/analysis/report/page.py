@@ -125,7 +125,7 @@ def _suspects(matches: Matches, suspects: Suspects) -> list[Html]:
     by_image = defaultdict(list)
     for place in range(len(records)):
         by_image[int(suspects.images[place])].append(place)
-    cards = {}
+    cards: dict[int, Html] = {}
     for image, places in by_image.items():
         pixels = matches.split[image].read()
         cards |= {place: suspect_card(records[place], pixels) for place in places}

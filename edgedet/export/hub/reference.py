@@ -53,9 +53,8 @@ def run_transformers(
     )
     order = picked["scores"].argsort(descending=True, stable=True)
     order = order[picked["labels"][order] < len(columns)]
-    detections = Detections(
-        *(picked[part][order].numpy() for part in ("boxes", "scores", "labels")), spec.classes
-    )
+    kept = {part: values[order].numpy() for part, values in picked.items()}
+    detections = Detections(kept["boxes"], kept["scores"], kept["labels"], spec.classes)
     return Run([scores[0].numpy(), (corners * torch.tensor(span[::-1] * 2)).numpy()], detections)
 
 
