@@ -74,7 +74,7 @@ export class CameraCard {
     this.#part(".notice").hidden = !notice;
     setText(
       this.#part(".notice strong"),
-      down ? `${notice} since ${dayAndMinute(new Date(since))}` : (notice ?? ""),
+      down ? `${notice}\nsince ${dayAndMinute(new Date(since))}` : (notice ?? ""),
     );
     setText(this.#part(".notice span"), down ? reason : "");
   }

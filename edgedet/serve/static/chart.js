@@ -31,7 +31,9 @@ export class BarChart {
       const x = clientX - root.getBoundingClientRect().left - MARGIN.left;
       this.#pick(Math.floor(x / this.#groupWidth));
     };
-    root.onpointerleave = ({ pointerType }) => pointerType !== "touch" && this.#pick(null);
+    root.onpointerleave = ({ pointerType }) => {
+      if (pointerType !== "touch") this.#pick(null);
+    };
     root.onblur = () => this.#pick(null);
     root.onkeydown = (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];

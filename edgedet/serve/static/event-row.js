@@ -27,7 +27,9 @@ function openSnapshot(address, title, detail) {
   setText(dialog.querySelector("h2"), title);
   setText(dialog.querySelector("p"), detail);
   dialog.querySelector("img").src = address;
-  dialog.onclick = ({ target }) => target === dialog && dialog.close();
+  dialog.onclick = ({ target }) => {
+    if (target === dialog) dialog.close();
+  };
   dialog.showModal();
 }
 

@@ -32,7 +32,9 @@ export class Gestures {
     stage.onkeyup = () => this.#endNudge();
     stage.addEventListener("focusout", () => this.#endNudge());
     // A press must not take the focus from the name that is being typed.
-    stage.onmousedown = (event) => editor.mode === "naming" && event.preventDefault();
+    stage.onmousedown = (event) => {
+      if (editor.mode === "naming") event.preventDefault();
+    };
   }
 
   get isMoving() {

@@ -26,10 +26,16 @@ export class Login {
       }
       submit.disabled = false;
     };
-    // The reload drops every picture and event that the page holds.
+    // The reload drops every picture and event that the page holds. The browser's other tabs
+    // follow, since their open sockets would go on showing the cameras.
+    const tabs = new BroadcastChannel("logout");
+    tabs.onmessage = () => location.reload();
     this.#logout.onclick = () =>
       logOut().then(
-        () => location.reload(),
+        () => {
+          tabs.postMessage(null);
+          location.reload();
+        },
         ({ message }) => alert(`You are still logged in. ${message}`),
       );
   }

@@ -45,5 +45,5 @@ export function showConnection(state) {
   document.body.dataset.connection = state;
   banner.hidden = !BANNERS[state];
   setText(banner, BANNERS[state] ?? "");
-  if (state !== "live") showPills(BANNERS[state] ? [{ text: "Offline", tone: "bad" }] : []);
+  if (state !== "live") showPills(state === "gone" ? [{ text: "Offline", tone: "bad" }] : []);
 }
