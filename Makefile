@@ -46,11 +46,13 @@ $(VENV)/.installed: setup.cfg
 	$(PIP) -e '.$(EXTRAS)'
 	touch $@
 
-# Tests read MMDetection's stock configs, compare with Ultralytics, score tracks with TrackEval, and
-# load the plugins into two versions of TensorRT's bindings. None needs all its dependencies.
+# Tests read MMDetection's stock configs, score tracks with TrackEval, and load the plugins into two
+# versions of TensorRT's bindings. Ultralytics and Roboflow's trackers are peers. None of these needs
+# all its dependencies.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) -e '.[dev,hub,openvino,serve]'
-	$(PIP) --no-deps mmdet==3.3.0 trackeval==1.3.0 ultralytics==8.4.190
+	$(PIP) --no-deps mmdet==3.3.0 trackeval==1.3.0 ultralytics==8.4.190 \
+		trackers==2.6.1 supervision==0.34.4
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(PIP) --no-deps tensorrt-lean-cu13-bindings==11.4.0.106 tensorrt-lean-cu13-libs==11.4.0.106
 	$(PIP) --no-deps --upgrade --target $(VENV)/tensorrt-lean-10 \

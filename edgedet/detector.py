@@ -296,7 +296,7 @@ def _open_onnx(path: Path, spec: ModelSpec, threads: int | None, backend: str) -
     if backend == "openvino" and not (is_x86() and openvino_installed()):
         raise EdgedetError(
             "The back end 'openvino' needs an x86 CPU and OpenVINO.\n"
-            "Run `pip install 'edgedet[openvino]'`, or choose 'auto'."
+            "Run `pip install '.[openvino]'`, or choose 'auto'."
         )
     if backend != "onnxruntime" and is_x86() and openvino_installed():
         from edgedet.runtime.openvino_backend import CannotRunError, OpenVinoBackend

@@ -205,6 +205,7 @@ class Decode:
     rest_column: bool = False
 
     def __post_init__(self) -> None:
+        require(self.num_classes > 0, f"num_classes must be above 0, not {self.num_classes}")
         finished, grid = self.boxes == "finished", self.boxes == "grid_deltas"
         require(bool(self.levels) == grid, "grid_deltas need levels, and other boxes have none")
         require(bool(self.rows) == finished, "finished boxes need rows, and others have none")
@@ -258,6 +259,7 @@ class TwoStage:
 
     def __post_init__(self) -> None:
         require(self.proposals.boxes == "grid_deltas", "proposals must come from a grid")
+        require(self.proposals.num_classes == 1, "proposals have one class")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ import pytest
 from support.toy import GREEN, RED, toy_scene
 
 from edgedet import Detector
+from edgedet.analysis.profiling.report import read_report
 from edgedet.media.images import read_image
 from edgedet.runtime.model_info import describe_model, format_description
 
@@ -29,6 +30,18 @@ def assert_stored_boxes(detect, pixels, score):
 
 def test_an_onnx_file():
     assert_stored_boxes(Detector(STORED / "version1.onnx"), 2, 0.05)
+
+
+def test_a_torchscript_file():
+    pytest.importorskip("torch")
+    assert_stored_boxes(Detector(STORED / "version1.torchscript", device="cpu"), 0.05, 1e-3)
+
+
+def test_a_profile_report():
+    (profile,) = read_report(STORED / "version1.profile.json")
+    assert (profile.model, profile.precision, profile.size) == ("version1.onnx", "int8", (96, 128))
+    assert list(profile.stages_ms) == ["letterbox", "network", "decode", "nms"]
+    assert profile.layers[0].name == "cpu/QuantizeLinear0 (QuantizeLinear)"
 
 
 def test_a_checkpoint():

@@ -92,7 +92,7 @@ def _exported(model: PathLike, output: Path) -> Path:
 
 def _require_transformers() -> None:
     if find_spec("transformers") is None:
-        raise EdgedetError("A teacher from the hub needs: pip install 'edgedet[hub]'")
+        raise EdgedetError("A teacher from the hub needs: pip install '.[hub]'")
 
 
 def _model_type(folder: Path) -> str:

@@ -11,7 +11,7 @@ def chosen(monkeypatch):
     devices = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", devices.append)
-    monkeypatch.setattr(devices, "require_torch_kernels", lambda _: None)
+    monkeypatch.setattr("edgedet.models.devices.require_torch_kernels", lambda _: None)
     return devices
 
 

@@ -55,7 +55,7 @@ def export_hub(
     if size and frame_size:
         raise EdgedetError("Give --size or --frame-size, not both.")
     if not all(map(find_spec, ("torch", "transformers"))):
-        raise EdgedetError(f"Exporting {model} needs transformers: pip install 'edgedet[hub]'")
+        raise EdgedetError(f"Exporting {model} needs transformers: pip install '.[hub]'")
     if precision == "int8":
         from edgedet.quantize.api import require_source
 
