@@ -43,6 +43,9 @@ class Backend(Protocol):
     ) -> tuple[list[Detections], Sequence[np.ndarray]]:
         """Return what `detect` and `run_network` would."""
 
+    def prefetch(self, images: Sequence[Any]) -> None:
+        """Have the next `detect` upload `images`, which must not change, for the one after it."""
+
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
         """Return a black (height, width, 3) uint8 frame, in the memory that is read fastest."""
 

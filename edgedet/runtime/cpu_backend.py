@@ -63,6 +63,9 @@ class CpuBackend(ABC):
         self._load(images)
         return [output.copy() for output in self._forward()]
 
+    def prefetch(self, images: Sequence[np.ndarray]) -> None:
+        return None  # A CPU has nothing to upload.
+
     def pinned_frame(self, height: int, width: int) -> np.ndarray:
         return np.zeros((height, width, 3), np.uint8)
 

@@ -105,10 +105,10 @@ class Overlap:
         """
         found: list[Detections] = []
         with self._exclusive_use():
-            if prefetch := getattr(self._backend, "prefetch", None):
+            if self._backend.on_gpu:
                 due, self._uploaded = self._uploaded, images
                 if due:
-                    prefetch(images)
+                    self._backend.prefetch(images)
                     found = self._backend.detect(due)
             elif future := self._lanes.start(images):
                 self._running.append(future)

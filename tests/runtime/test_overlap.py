@@ -117,6 +117,7 @@ def test_closing_ends_the_lanes():
 def test_a_back_end_that_uploads_ahead_hears_of_each_batch_one_turn_early():
     calls = []
     backend = SimpleNamespace(
+        on_gpu=True,
         prefetch=lambda images: calls.append(f"upload {images}"),
         detect=lambda images: calls.append(f"detect {images}") or list(images),
     )
