@@ -120,7 +120,7 @@ def test_the_argument_goes_before_the_variable(monkeypatch):
         name()
     monkeypatch.setattr(detector, "openvino_installed", lambda: False)
     assert "ONNX Runtime" in name(backend="auto")
-    with pytest.raises(EdgedetError, match=r"edgedet\[openvino\]"):
+    with pytest.raises(EdgedetError, match=r"\.\[openvino\]"):
         name(backend="openvino")
 
 
