@@ -13,7 +13,7 @@ from edgedet.config.settings import Options, without
 from edgedet.errors import EdgedetError
 from edgedet.export.check import check_file, find_real_images, require_half_range
 from edgedet.export.classes import keep_classes
-from edgedet.export.from_graph import ExportResult, check_request, export_graph
+from edgedet.export.from_graph import ExportResult, check_request, export_graph, require_batch_fits
 from edgedet.export.network import Network, describe_export
 from edgedet.export.reference import module_peaks, run_reference
 from edgedet.export.to_onnx import trace_onnx
@@ -103,10 +103,7 @@ def export_model(
     trained = loaded.checkpoint.trained_size
     size = choose_size(model.config, trained, size=size, frame_size=frame_size, force=force_size)
     preprocess = model.config.preprocess(size)
-    if batch * preprocess.canvas[0] * preprocess.canvas[1] > _MAX_PIXELS:
-        raise EdgedetError(
-            f"A batch may hold at most {_MAX_PIXELS:,} pixels. Lower --size or --batch."
-        )
+    require_batch_fits(batch, preprocess.canvas, _MAX_PIXELS)
     real = find_real_images(check_on, int8.calib, loaded.checkpoint.dataset)
     reference = run_reference(model, names, preprocess, real)  # Before fusing, to check that too.
     single = replace(

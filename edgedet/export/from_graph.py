@@ -23,7 +23,7 @@ from edgedet.quantize.options import Int8Options, ModelOrigin
 from edgedet.records import digest
 from edgedet.runtime.parity.check import Reference
 from edgedet.runtime.parity.images import RealImages
-from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision
+from edgedet.spec import MAX_BATCH, ModelSpec, NmsMode, Precision, Size
 
 _INT8_MODULES = ("cv2", "faster_coco_eval")
 
@@ -90,6 +90,14 @@ def export_graph(
         temporary.write_bytes(with_nms(with_spec(graph, spec), nms).SerializeToString())
         notes.append(check_file(temporary, precision, reference, run_onnx))
     return ExportResult(target, replace(spec, nms=nms), tuple(notes), reference.real)
+
+
+def require_batch_fits(batch: int, canvas: Size, max_pixels: int) -> None:
+    """Refuse `batch` inputs of `canvas` (height, width) that hold over `max_pixels` in all."""
+    if batch * canvas[0] * canvas[1] > max_pixels:
+        raise EdgedetError(
+            f"A batch may hold at most {max_pixels:,} pixels. Lower --size or --batch."
+        )
 
 
 def check_request(precision: Precision, batch: int, nms: NmsMode, int8: Int8Options) -> None:

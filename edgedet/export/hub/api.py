@@ -12,7 +12,7 @@ from edgedet import output_kinds
 from edgedet.errors import EdgedetError
 from edgedet.export.check import find_real_images
 from edgedet.export.frame_size import measure_frame
-from edgedet.export.from_graph import ExportResult, check_request, export_graph
+from edgedet.export.from_graph import ExportResult, check_request, export_graph, require_batch_fits
 from edgedet.export.hub.source import find_folder, hub_id, read_licence
 from edgedet.files import PathLike, require_output
 from edgedet.formats.names import choose_columns
@@ -75,11 +75,7 @@ def export_hub(
     loaded = load_hub_model(folder, name or os.fspath(model))
     columns = choose_columns(class_names(loaded), classes)
     preprocess = describe_preprocess(loaded, (size[0], size[1]) if size else None, frame)
-    height, width = preprocess.canvas
-    if batch * height * width > _MAX_PIXELS:
-        raise EdgedetError(
-            f"A batch may hold at most {_MAX_PIXELS:,} pixels. Lower --size or --batch."
-        )
+    require_batch_fits(batch, preprocess.canvas, _MAX_PIXELS)
     single = replace(
         describe_hub_model(loaded, columns, preprocess),
         licence=read_licence(folder),
@@ -90,6 +86,7 @@ def export_hub(
     try:
         runs = [run_transformers(loaded, single, columns, image) for image in images]
     except (RuntimeError, ValueError) as error:
+        height, width = preprocess.canvas
         cause = str(error).partition("\n")[0][:200]
         raise EdgedetError(
             f"transformers cannot run this model at {height}x{width}: {cause}\nGive another --size."
