@@ -19,12 +19,11 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from edgedet.graph.edit import GraphEditor, attributes
 from edgedet.graph.half import to_float32
-from edgedet.graph.patterns import selected_inputs
+from edgedet.graph.patterns import never_negative, selected_inputs
 from edgedet.graph.writer import GraphWriter
 from edgedet.onnx_setup import load_onnxruntime
 
 _MICROSOFT = "com.microsoft"
-_KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape", "Split", "Slice")
 _SIGNED_ZERO = 128  # The zero point at which uint8 holds int8's values.
 _LARGEST_BIAS = 2**30  # Leaves half of int32's range for the sum of the products.
 _CHANNEL_STEP = 4  # The fast convolution kernels need a multiple of this many input channels.
@@ -177,10 +176,7 @@ class _IntegerConverter:
         return self._unsigned.get(dequantise.input[0]) if dequantise else None
 
     def _choose_encoding(self, quantise: NodeProto) -> _Encoding:
-        tensor = quantise.input[0]
-        while node := self._index.made_by(tensor, *_KEEPS_SIGN):
-            tensor = node.input[0]
-        zero = 0 if self._index.made_by(tensor, "Relu") else _SIGNED_ZERO
+        zero = 0 if never_negative(self._index, quantise.input[0]) else _SIGNED_ZERO
         return _Encoding(scale=self._index.array(quantise.input[1]), zero=zero)
 
     def _replace_quantised(self, quantise: NodeProto, tensor: str, encoding: _Encoding) -> None:

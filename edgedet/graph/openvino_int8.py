@@ -2,8 +2,9 @@
 
 Three things change. A Q/DQ pair that only repeats a rounding goes, as OpenVINO would compute it. A
 SiLU whose result is about to be rounded becomes a polynomial: OpenVINO's own SiLU takes a third of
-a YOLO's time in INT8. And activations become uint8 around 128, which holds the same numbers. Left
-to make that change itself, OpenVINO 2026.5 computes a Conv after a Concat of Split parts wrongly.
+a YOLO's time in INT8. And activations become uint8, which holds the same numbers: around 128, or
+from 0 after a ReLU, which spares the next convolution a correction. Left to make that change
+itself, OpenVINO 2026.5 computes a Conv after a Concat of Split parts wrongly.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.half import to_float32
-from edgedet.graph.patterns import selected_inputs, silu_of
+from edgedet.graph.patterns import never_negative, selected_inputs, silu_of
 
 # silu(x) = max(x, 0) - a * sigmoid(-a), with a = |x|. The sigmoid is fitted as p(a) ** 4.
 _COEFFICIENTS = (-2.45894266e-4, 3.98673996e-3, -1.27105732e-2, -0.117425133, 0.845802885)
@@ -75,14 +76,20 @@ def reverse_input_channels(model: ModelProto) -> bool:
 
 def _with_unsigned_activations(model: ModelProto) -> ModelProto:
     op = GraphEditor(model, "unsigned/")
-    zero = op.constant(np.array(128, np.uint8))
-    rounded = {node.output[0] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    index = op.index
+    zeros: dict[str, str] = {}  # The output of a Q -> its zero point.
     for node in model.graph.node:
-        if node.op_type == "QuantizeLinear" or rounded.intersection(node.input):
-            op.keep(node, [*node.input[:2], zero])
+        if node.op_type == "QuantizeLinear":
+            tensor, scale, zero = node.input[0], node.input[1], 128
+            if never_negative(index, tensor):  # int8 stops at 127, where uint8 would go on to 255.
+                tensor, zero = op("Clip", tensor, 0.0, 127 * float(index.array(scale))), 0
+            zeros[node.output[0]] = op.constant(np.array(zero, np.uint8))
+            op.keep(node, [tensor, scale, zeros[node.output[0]]])
+        elif node.op_type == "DequantizeLinear" and node.input[0] in zeros:
+            op.keep(node, [*node.input[:2], zeros[node.input[0]]])
         else:
             op.keep(node)
-    return op.finish(types=dict.fromkeys(rounded, TensorProto.UINT8))
+    return op.finish(types=dict.fromkeys(zeros, TensorProto.UINT8))
 
 
 def _step_of(index: GraphIndex, tensor: str) -> float:

@@ -7,6 +7,8 @@ from onnx import NodeProto
 from edgedet.graph.edit import GraphIndex, attributes
 from edgedet.graph.regions import is_fp32
 
+_KEEPS_SIGN = ("MaxPool", "Resize", "Flatten", "Reshape", "Split", "Slice")
+
 
 def selected_inputs(node: NodeProto) -> list[str]:
     """Return the inputs whose values a node only picks and rearranges. Most nodes have none.
@@ -20,6 +22,13 @@ def selected_inputs(node: NodeProto) -> list[str]:
     is_nearest = node.op_type == "Resize" and attributes(node).get("mode", b"nearest") == b"nearest"
     is_pool = node.op_type == "MaxPool" and len(node.output) == 1
     return [node.input[0]] if is_nearest or is_pool or node.op_type in ("Split", "Slice") else []
+
+
+def never_negative(index: GraphIndex, tensor: str) -> bool:
+    """Whether a tensor is a ReLU's result, or only rearranges one."""
+    while node := index.made_by(tensor, *_KEEPS_SIGN):
+        tensor = node.input[0]
+    return index.made_by(tensor, "Relu") is not None
 
 
 def silu_of(index: GraphIndex, tensor: str) -> str | None:

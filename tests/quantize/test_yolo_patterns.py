@@ -18,6 +18,7 @@ from edgedet.graph.half import to_float32
 from edgedet.graph.patterns import selected_inputs, silu_of
 from edgedet.graph.writer import GraphWriter
 from edgedet.media.images import write_image
+from edgedet.openvino_setup import load_openvino, openvino_installed
 from edgedet.quantize import placement
 from edgedet.quantize.api import Quantizer, to_int8
 from edgedet.quantize.calibrate import calibrate
@@ -26,6 +27,7 @@ from edgedet.quantize.options import Int8Options, ModelOrigin
 from edgedet.quantize.placement import find_layers, layers_to_quantize, total_macs
 from edgedet.quantize.probe import network_input
 from edgedet.quantize.sensitivity import measure_sensitivity
+from edgedet.runtime import openvino_compile
 from edgedet.runtime.parity.check import probe_image
 
 GRAPH = yolo_like_graph()
@@ -140,6 +142,23 @@ def test_the_polynomial_silu_keeps_its_stated_error():
     openvino_int8._write_silu(op, "x", "y")
     exact = x * (0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2))
     assert np.abs(run(op.finish(), {"x": x}) - exact).max() <= openvino_int8.SILU_ERROR
+
+
+def test_in_openvino_a_relu_starts_from_0_and_still_stops_at_127():
+    if not openvino_installed() or openvino_compile.int8_saturates():
+        pytest.skip("needs OpenVINO and VNNI")
+    op, shape = GraphWriter(""), [1, 16, 4, 4]
+    pair = op.constant(np.float32(0.5)), op.constant(np.int8(0))
+    rounded = op("DequantizeLinear", op("QuantizeLinear", op("Relu", "x"), *pair), *pair)
+    unit = op.constant(np.eye(16, dtype=np.int8)[..., None, None])
+    op("Conv", rounded, op("DequantizeLinear", unit, np.float32(1)), name="y")
+    fast = openvino_int8.for_openvino(graph_of(op, shape))
+    (quantise,) = (node for node in fast.graph.node if node.op_type == "QuantizeLinear")
+    assert GraphIndex(fast).array(quantise.input[2]) == 0
+    core, x = load_openvino().Core(), np.arange(-100, 156, dtype=np.float32).reshape(shape)
+    settings = {"INFERENCE_PRECISION_HINT": "f32"}
+    found = core.compile_model(core.read_model(fast.SerializeToString()), "CPU", settings)(x)[0]
+    np.testing.assert_array_equal(found, x.clip(0, 63.5))
 
 
 @pytest.mark.parametrize("attention", [False, True])
