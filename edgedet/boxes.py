@@ -63,6 +63,8 @@ def nms(boxes: np.ndarray, groups: np.ndarray, iou_thr: float, limit: int) -> np
         same = groups[rows, None] == groups[columns]
         return same & (pairwise_iou(boxes[rows], boxes[columns]) > iou_thr)
 
+    if len(boxes) <= 1:
+        return np.arange(min(len(boxes), limit))
     kept = np.empty(0, np.intp)
     for start in range(0, len(boxes), _BLOCK):
         block = np.arange(start, min(start + _BLOCK, len(boxes)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgedet.yuv import Pixels, YuvImage, add_spare_byte, as_bgr, drop_spare_byte
+from edgedet.yuv import Pixels, YuvImage, add_spare_byte, as_bgr, as_slice, drop_spare_byte
 
 TAP = np.dtype([("cells", np.int32, 2), ("weights", np.float32, 2)])
 _BAND_VALUES = 1 << 15  # Blended at a time, so that their arrays stay in the cache.
@@ -93,10 +93,15 @@ def resize_by_taps(image: Pixels, height: int, width: int, opencv: bool) -> np.n
     else:
         bgrx = add_spare_byte(image[plan.source_rows])
     pixels = bgrx.view(np.uint32)[..., 0]
-    resized = np.empty((height, width * 4), np.uint8 if opencv else np.float32)
-    step = max(_BAND_VALUES // resized.shape[1], 1) * (4 if plan.picks else 1)
-    for top in range(0, height, step):
-        resized[top : top + step] = _blend(pixels, plan, slice(top, top + step), opencv)
+    kind = np.uint8 if opencv else np.float32
+    if plan.picks:
+        picked = pixels[as_slice(plan.rows[0])][:, as_slice(plan.columns[0])]
+        resized = np.ascontiguousarray(picked).view(np.uint8).astype(kind, copy=False)
+    else:
+        resized = np.empty((height, width * 4), kind)
+        step = max(_BAND_VALUES // resized.shape[1], 1)
+        for top in range(0, height, step):
+            resized[top : top + step] = _blend(pixels, plan, slice(top, top + step), opencv)
     result = resized.reshape(height, width, 4)
     return drop_spare_byte(result) if opencv else result[..., :3]
 
@@ -108,8 +113,6 @@ def _blend(pixels: np.ndarray, plan: _Plan, band: slice, opencv: bool) -> np.nda
     # Each source row is blended once, though in a mild shrink two output rows read it.
     lines, rows = pixels[first : rows[-1, -1] + 1], rows - first
     taps = [lines.take(cells, axis=1, mode="wrap").view(np.uint8) for cells in plan.columns]
-    if plan.picks:
-        return taps[0][rows[0]]
     if plan.averages:
         sums = np.add(taps[0], taps[1], dtype=np.uint16)[rows]
         return (sums[0] + sums[1] + 2) >> 2

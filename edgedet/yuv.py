@@ -84,9 +84,12 @@ class YuvImage:
         even = np.append(rows, rows[-1]) if len(rows) % 2 else rows
         width = self.shape[1]
         frame = self._blank(len(even), width + -width % _BLOCK, "yuv422p")
-        wanted = (even, even // 2, even // 2)
-        for target, plane, indices in zip(_planes(frame), self.planes, wanted, strict=True):
-            target[:, : plane.shape[1]] = plane[indices]
+        targets = _planes(frame)
+        for parity in (0, 1):  # At the usual ratios, every other row is evenly spaced.
+            luma, colour = as_slice(even[parity::2]), as_slice(even[parity::2] // 2)
+            wanted = (luma, colour, colour)
+            for target, plane, indices in zip(targets, self.planes, wanted, strict=True):
+                target[parity::2, : plane.shape[1]] = plane[indices]
         return convert(frame, "bgra").to_ndarray()[: len(rows), :width]
 
     def from_bgr(self, color: Sequence[int]) -> tuple[int, int, int]:
@@ -131,6 +134,15 @@ Pixels: TypeAlias = np.ndarray | YuvImage
 def as_bgr(pixels: Pixels) -> np.ndarray:
     """Return a BGR array as it is, and a `YuvImage` converted."""
     return pixels.to_bgr() if isinstance(pixels, YuvImage) else pixels
+
+
+def as_slice(indices: np.ndarray) -> slice | np.ndarray:
+    """Return evenly rising indices as a slice, which NumPy reads with no copy, and others as is."""
+    places = indices.tolist()
+    first, last = places[0], places[-1]
+    step = places[1] - first if len(places) > 1 else 1
+    is_even = step > 0 and places == list(range(first, last + 1, step))
+    return slice(first, last + 1, step) if is_even else indices
 
 
 def convert(frame: av.VideoFrame, layout: str) -> av.VideoFrame:

@@ -14,7 +14,6 @@ from edgedet.spec import Decode
 
 # With this many times `nms_pre` values above the threshold, a sample of them raises it first.
 _CROWDED = 64
-_FEW_VALUES = 100_000  # A pass over this many costs less than the calls for one level.
 
 
 class Candidates(NamedTuple):
@@ -102,53 +101,58 @@ class Postprocessor:
         """
         selection, classes = self.decode.selection, self.decode.num_classes
         values = values.reshape(-1, classes)
-        if values.size <= _FEW_VALUES and self._all_fit(values):
-            starts = starts[[0, -1]]  # `nms_pre` cuts no level, so one pass serves them all.
+        passed = _may_exceed(values, self._floor)
+        if selection.nms_pre is None or np.count_nonzero(passed) <= selection.nms_pre:
+            return self._scored(values, self._shortlist(values, passed))  # No level is cut.
         chosen = []
         for start, end in pairwise(starts.tolist()):
             level = values[start:end]
-            index = self._shortlist(level)
-            scores = level.reshape(-1)[index].astype(np.float32)
-            if self.decode.scores == "logits":
-                scores = _sigmoid(scores)
-            above = scores > selection.score_thr
-            if self.decode.rest_column:
-                above &= index % classes != classes - 1
-            chosen.append(_best(index[above] + start * classes, scores[above], selection.nms_pre))
+            shortlist = self._shortlist(level, self._thinned(level, passed[start:end]))
+            index, scores = self._scored(level, shortlist)
+            chosen.append(_best(index + start * classes, scores, selection.nms_pre))
         indices, level_scores = zip(*chosen, strict=True)
         return np.concatenate(indices), np.concatenate(level_scores)
 
-    def _all_fit(self, values: np.ndarray) -> bool:
-        limit = self.decode.selection.nms_pre
-        return limit is None or int(np.count_nonzero(_may_exceed(values, self._floor))) <= limit
+    def _scored(self, level: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return those flat indices into (n, C) values that score enough, and their scores."""
+        scores = level.take(index).astype(np.float32, copy=False)
+        if self.decode.scores == "logits":
+            scores = _sigmoid(scores)
+        above = scores > self.decode.selection.score_thr
+        if self.decode.rest_column:
+            above &= index % level.shape[1] != level.shape[1] - 1
+        return index[above], scores[above]
 
-    def _shortlist(self, level: np.ndarray) -> np.ndarray:
-        """Return flat, rising indices into (n, C) values: all that can be chosen, and few more."""
-        selection, values = self.decode.selection, level.reshape(-1)
-        threshold, limit = selection.score_thr, selection.nms_pre
-        are_logits = self.decode.scores == "logits"
-        passed = _may_exceed(values, self._floor)
-        if selection.best_class_only:
-            has_one = np.zeros(len(level), bool)  # Much faster than `any` along short rows.
-            has_one[np.flatnonzero(passed) // level.shape[1]] = True
-            rows = np.flatnonzero(has_one)
-            ranked = np.fmax(level[rows].astype(np.float32), -np.inf)  # NaN ranks last.
-            return rows * level.shape[1] + ranked.argmax(axis=1)
+    def _shortlist(self, level: np.ndarray, passed: np.ndarray) -> np.ndarray:
+        """Return flat, rising indices into (n, C) values: those that passed, or each row's best."""
+        index = passed.ravel().nonzero()[0]
+        if not self.decode.selection.best_class_only:
+            return index
+        has_one = np.zeros(len(level), bool)  # Much faster than `any` along short rows.
+        has_one[index // level.shape[1]] = True
+        rows = has_one.nonzero()[0]
+        ranked = np.fmax(level[rows].astype(np.float32, copy=False), -np.inf)  # NaN ranks last.
+        return rows * level.shape[1] + ranked.argmax(axis=1)
 
-        crowding = int(np.count_nonzero(passed)) // limit if limit else 0
-        if limit and are_logits and crowding >= _CROWDED and not self.decode.rest_column:
+    def _thinned(self, level: np.ndarray, passed: np.ndarray) -> np.ndarray:
+        """In a crowded level, unmark most of the values that are not among its `nms_pre` best."""
+        selection = self.decode.selection
+        limit = selection.nms_pre
+        plain = not (selection.best_class_only or self.decode.rest_column)
+        crowding = int(np.count_nonzero(passed)) // limit if limit and plain else 0
+        if limit and self.decode.scores == "logits" and crowding >= _CROWDED:
             # The level's best `limit` score no less than those of any sample. An odd step
             # seldom divides the number of classes, so the sample covers them.
-            sample = _sigmoid(values[:: math.isqrt(crowding) | 1])
-            sample = sample[sample > threshold]
+            sample = _sigmoid(level.reshape(-1)[:: math.isqrt(crowding) | 1])
+            sample = sample[sample > selection.score_thr]
             if len(sample) > limit:
                 lowest = float(np.partition(sample, -limit)[-limit])
-                passed = _may_exceed(values, logit_floor(lowest))
-        return np.flatnonzero(passed)
+                return _may_exceed(level, logit_floor(lowest))
+        return passed
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-logits.astype(np.float32)))
+    return 1 / (1 + np.exp(-logits.astype(np.float32, copy=False)))
 
 
 def _may_exceed(values: np.ndarray, bound: float) -> np.ndarray:

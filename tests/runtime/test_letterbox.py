@@ -65,3 +65,11 @@ def test_resizing_without_opencv_gives_its_bytes(seed):
     np.testing.assert_array_equal(resize_by_taps(image, height, width, True), expected, strict=True)
     expected = cv2.resize(image.astype(np.float32), (width, height))
     np.testing.assert_allclose(resize_by_taps(image, height, width, False), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("source", [(9, 15), (15, 25), (3, 35), (1, 1), (1, 15), (21, 1)])
+def test_a_resize_that_only_picks_pixels_gives_opencvs_bytes(source):
+    image = np.random.default_rng(0).integers(0, 256, (*source, 3), np.uint8)
+    expected = cv2.resize(image, (5, 3))
+    np.testing.assert_array_equal(resize_by_taps(image, 3, 5, True), expected, strict=True)
+    np.testing.assert_array_equal(resize_by_taps(image, 3, 5, False), expected)
