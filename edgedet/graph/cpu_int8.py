@@ -150,8 +150,10 @@ class _IntegerConverter:
         return op("Transpose", repeated, perm=_TO_CHANNELS_FIRST)
 
     def _can_keep_channels_last(self, node: NodeProto) -> bool:
-        """Whether it is a step of a SiLU or its gains, after a matrix product."""
-        if node.op_type not in ("Sigmoid", "Mul") or node.input[0] not in self._channels_last:
+        """Whether it is a step of a swish or its gains, after a matrix product."""
+        if node.op_type not in ("Sigmoid", "HardSwish", "Mul"):
+            return False
+        if node.input[0] not in self._channels_last:
             return False
         other, shape = node.input[-1], self._index.shape(node.input[-1])
         is_gain = other in self._index.constants and len(shape) == 4 and shape[2:] == [1, 1]

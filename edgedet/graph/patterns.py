@@ -39,3 +39,9 @@ def silu_of(index: GraphIndex, tensor: str) -> str | None:
     sigmoid, product = readers
     is_silu = index.only_reader(sigmoid.output[0], "Mul") is product
     return product.output[0] if is_silu else None
+
+
+def swish_of(index: GraphIndex, tensor: str) -> str | None:
+    """Return the result of a SiLU or a HardSwish, if nothing else reads the tensor."""
+    hard = index.only_reader(tensor, "HardSwish")
+    return hard.output[0] if hard else silu_of(index, tensor)

@@ -150,7 +150,7 @@ class Quantizer:
         if self.origin.learned_ranges:
             recipe = Recipe(ranges=self.origin.learned_ranges)
         else:
-            recipe = calibrate(graph, spec, files, self.options.method, through_silu=True)
+            recipe = calibrate(graph, spec, files, self.options.method, through_swish=True)
         meter = AccuracyMeter(graph, spec, samples, scratch)
         layers = list(filter(recipe.covers, find_layers(graph)))
 

@@ -30,7 +30,7 @@ def calibrate(
     files: Sequence[Path],
     method: Method,
     *,
-    through_silu: bool = False,
+    through_swish: bool = False,
 ) -> Recipe:
     """Return a recipe that has every layer in INT8 that is worth it.
 
@@ -38,13 +38,13 @@ def calibrate(
         model: An FP32 graph of batch 1, whose NMS mode is "runtime".
         files: The images to measure it on.
         method: How a tensor's range is chosen from its histogram.
-        through_silu: Whether to equalise after a SiLU too. That adds a node, so a PyTorch model
-            cannot take such gains.
+        through_swish: Whether to equalise after a SiLU or HardSwish too. That adds a node, so a
+            PyTorch model cannot take such gains.
 
     Raises:
         EdgedetError: If a layer's input is too large for FP16, which the scales are stored in.
     """
-    gains, layers = _measure_gains(model, spec, files, through_silu), layers_to_quantize(model)
+    gains, layers = _measure_gains(model, spec, files, through_swish), layers_to_quantize(model)
     tensors = {name: tensor for layer in layers for name, tensor in layer.tensors.items()}
     histograms = {tensor: Histogram() for tensor in tensors.values()}
     means = {tensor: np.zeros(1) for tensor in histograms}
@@ -70,10 +70,10 @@ def calibrate(
 
 
 def _measure_gains(
-    model: ModelProto, spec: ModelSpec, files: Sequence[Path], through_silu: bool
+    model: ModelProto, spec: ModelSpec, files: Sequence[Path], through_swish: bool
 ) -> dict[str, tuple[int, ...]]:
     index = GraphIndex(model)
-    links = {name: link for name, link in find_links(model) if through_silu or not link.has_silu}
+    links = {name: link for name, link in find_links(model) if through_swish or not link.has_swish}
     if not links:
         return {}
     peaks = {link.tensor: np.zeros(1) for link in links.values()}

@@ -45,7 +45,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recipe(files):
-    return calibrate(GRAPH, SPEC, files, "max", through_silu=True)
+    return calibrate(GRAPH, SPEC, files, "max", through_swish=True)
 
 
 def run(model, feed=FEED, optimise=False):
@@ -102,14 +102,18 @@ def test_rounding_early_changes_no_value(recipe, monkeypatch, kept):
     np.testing.assert_array_equal(run(early), run(late))
 
 
-def test_gains_after_a_silu_save_the_small_channels(recipe, files):
-    expected = run(GRAPH)
+@pytest.mark.parametrize("hard_swish", [False, True])
+def test_gains_after_a_swish_save_the_small_channels(files, hard_swish):
+    graph = yolo_like_graph(hard_swish=hard_swish)
+    expected, recipe = run(graph), calibrate(graph, SPEC, files, "max", through_swish=True)
     assert max(recipe.gains["expand"]) > 5
-    assert error(equalise(GRAPH, recipe.gains), expected) < 1e-5
-    without = calibrate(GRAPH, SPEC, files, "max")
+    assert error(equalise(graph, recipe.gains), expected) < 1e-5
+    without = calibrate(graph, SPEC, files, "max")
     assert "expand" not in without.gains
-    errors = [error(to_float32(to_int8(GRAPH, SPEC, r)), expected) for r in (recipe, without)]
+    models = [to_int8(graph, SPEC, r) for r in (recipe, without)]
+    errors = [error(to_float32(model), expected) for model in models]
     assert errors[0] < errors[1] / 3
+    assert error(for_cpu(models[0]), expected, optimise=True) < 1.2 * errors[0]
     in_fp16 = to_int8(GRAPH, SPEC, replace(recipe, fp16_layers=("depthwise",)))
     assert kinds(in_fp16).count("Mul") == kinds(to_int8(GRAPH, SPEC, recipe)).count("Mul") - 1
 

@@ -17,7 +17,7 @@ SPEC = ModelSpec(
 IN_FLOAT = {"channel_attention", "bins"}
 
 
-def yolo_like_graph(top_k=False):
+def yolo_like_graph(top_k=False, hard_swish=False):
     """Each convolution's node and output have the layer's name. `top_k` sorts the rows."""
     # The legacy generator's numbers never change, and a stored table belongs to these weights.
     rng, op = np.random.RandomState(0), GraphWriter("")
@@ -31,7 +31,7 @@ def yolo_like_graph(top_k=False):
 
     def block(*arguments, **options):
         x = conv(*arguments, **options)
-        return op("Mul", x, op("Sigmoid", x))
+        return op("HardSwish", x) if hard_swish else op("Mul", x, op("Sigmoid", x))
 
     def rows(x, columns, name=""):
         return op("Transpose", op("Reshape", x, [1, columns, 96]), perm=[0, 2, 1], name=name)
