@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from edgedet.records import require
+from edgedet.spec import Size
+
+_LARGEST_WHOLE = 640  # A side. A larger input would run out of memory only near the end of a run.
 
 WidthHeight = tuple[int, int]
 
@@ -124,7 +127,9 @@ class ScaleCrop:
     """Fill a canvas of `size` with a crop of an image at `scale_range` times its size in testing.
 
     With chance `mosaic` the canvas holds crops of four images. Over the last `fade` of the run,
-    that chance and the range shrink, so that training ends on images like those of testing.
+    that chance and the range shrink, so that training ends on images like those of testing. Over
+    the last `whole` of the run, the canvas is the network's whole input: channel attention takes
+    the mean of all that it sees, padding included.
     """
 
     type: Literal["ScaleCrop"]
@@ -132,12 +137,20 @@ class ScaleCrop:
     scale_range: tuple[float, float] = (0.67, 1.5)
     mosaic: float = 0.5
     fade: float = 0.0
+    whole: float = 0.0
 
     def __post_init__(self) -> None:
         require(
             0 < self.scale_range[0] <= self.scale_range[1], "scale_range must rise from above 0"
         )
         require(min(self.size) >= 32, "size must be 32 or more")
+
+    def size_at(self, remaining: float, canvas: Size) -> WidthHeight:
+        """Return the size with this share of the run to come, for an input of `canvas`."""
+        if remaining > self.whole:
+            return self.size
+        width, height = (min(side, max(_LARGEST_WHOLE, *self.size)) for side in canvas[::-1])
+        return width, height
 
 
 @dataclass(frozen=True, kw_only=True)

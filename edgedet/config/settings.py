@@ -20,7 +20,14 @@ Options = Mapping[str, Any] | Iterable[str]  # Dotted keys and their values, or 
 
 CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 # Sections that an option may add to a config that lacks them.
-_SECTIONS = {"custom_hooks", "load_from", "metainfo", "test_dataloader", "param_scheduler"}
+_SECTIONS = {
+    "custom_hooks",
+    "load_from",
+    "metainfo",
+    "test_dataloader",
+    "param_scheduler",
+    "teacher",
+}
 
 
 def read_settings(path: PathLike) -> Settings:

@@ -12,7 +12,7 @@ from edgedet.records import require
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    type: Literal["SGD", "Adam", "AdamW"]
+    type: Literal["SGD", "Adam", "AdamW", "Muon"]  # Muon is edgedet's own, and extends AdamW.
     lr: float
     momentum: float = 0.0
     nesterov: bool = False
@@ -51,7 +51,7 @@ class OptimWrapper:
     optimizer: Optimizer
     paramwise_cfg: Paramwise | None = None
     clip_grad: ClipGrad | None = None
-    dtype: Literal["float16", "bfloat16"] | None = None  # By default the GPU's best; FP32 on a CPU.
+    dtype: Literal["float16", "bfloat16"] | None = None  # By default, the device's best.
     accumulative_counts: Literal[1] = 1
     loss_scale: object = None  # Scaling is always dynamic.
 
@@ -166,6 +166,18 @@ class Ema:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Teacher:
+    """A vision transformer of timm's, whose features the model learns beside its boxes."""
+
+    model_name: str
+    loss_weight: float = 1.0
+    pretrained: bool = True
+
+    def __post_init__(self) -> None:
+        require(self.loss_weight > 0, "loss_weight must be above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PipelineSwitch:
     """Once `switch_epoch` epochs are done, another pipeline takes the dataset's place."""
 
@@ -215,4 +227,5 @@ class TrainConfig:
     loop: Loop
     loading: Loading
     ema: Ema | None
+    teacher: Teacher | None = None
     base_batch_size: int | None = None  # If set, the learning rate is scaled by batch size / this.

@@ -73,6 +73,7 @@ class Augmenter:
         for index, step in enumerate(self.pipeline):
             if isinstance(step, steps.ScaleCrop):
                 strength = min(remaining / step.fade, 1) if step.fade > 0 else 1
+                step = replace(step, size=step.size_at(remaining, self.preprocess.canvas))
                 example = self._scale_crop(step, example, strength, rng)
             elif isinstance(step, steps.Mosaic):
                 if rng.random() < step.prob:

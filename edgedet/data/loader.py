@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
@@ -22,6 +22,7 @@ from edgedet.config.pipeline import ScaleCrop
 from edgedet.config.training import Loading
 from edgedet.data.augment import Augmenter, Example
 from edgedet.data.dataset import Split
+from edgedet.data.patches import PatchGrid, take_patches, with_patches
 from edgedet.errors import EdgedetError
 from edgedet.models.batch import Targets
 
@@ -49,9 +50,11 @@ class Batch:
     pixels: Tensor  # (B, H, W, 3) uint8, in the network's channel order.
     targets: Targets
     files: tuple[str, ...]
+    patches: Tensor | None = None  # (B, P, 3), from `take_patches`, if there is a teacher.
 
     def pin_memory(self) -> Batch:
-        return Batch(self.pixels.pin_memory(), self.targets.pin_memory(), self.files)
+        patches = None if self.patches is None else self.patches.pin_memory()
+        return Batch(self.pixels.pin_memory(), self.targets.pin_memory(), self.files, patches)
 
 
 class Normaliser:
@@ -142,12 +145,22 @@ def _rarity(owner: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
 
 
 class BatchMaker(torch.utils.data.Dataset):
-    """Reads, augments and pads the images of a `Share`."""
+    """Reads, augments and pads the images of a `Share`.
+
+    Args:
+        grids: The patches that a teacher has seen, by the image's index.
+    """
 
     def __init__(
-        self, split: Split, order: DataOrder, loading: Loading, config: ModelConfig
+        self,
+        split: Split,
+        order: DataOrder,
+        loading: Loading,
+        config: ModelConfig,
+        grids: Mapping[int, PatchGrid] | None = None,
     ) -> None:
         self._split, self._order, self._config = split, order, config
+        self._grids = grids or {}
         self._preprocess = config.preprocess()
         self._loading = loading
         first = loading.pipeline[0] if loading.pipeline else None
@@ -164,13 +177,18 @@ class BatchMaker(torch.utils.data.Dataset):
             examples = [self._augmented(*image, share) for image in share.images]
         except EdgedetError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
-        pixels, targets = collate(examples, self._config, tuple(seed for _, seed in share.images))
-        return Batch(pixels, targets, tuple(dict.fromkeys(self._files)))
+        seeds, patches = tuple(seed for _, seed in share.images), None
+        if self._grids:
+            parts = list(map(take_patches, examples, seeds))
+            examples = [example for example, _ in parts]
+            patches = torch.from_numpy(np.stack([taken for _, taken in parts]))
+        pixels, targets = collate(examples, self._config, seeds)
+        return Batch(pixels, targets, tuple(dict.fromkeys(self._files)), patches)
 
     def batch_bytes(self, processes: int) -> int:
         """Estimate the size of the pixels in one process's part of a step."""
         share = next(self._order.shares(range(1), 0, processes))
-        batch = self[share]
+        batch = self[replace(share, remaining=1e-9)]  # Crops are largest at the run's end.
         if isinstance(batch, EdgedetError):
             raise batch
         if self._config.input.fixed:
@@ -206,6 +224,8 @@ class BatchMaker(torch.utils.data.Dataset):
             size = (math.ceil(sample.width * needed), math.ceil(sample.height * needed))
             image = cv2.resize(example.image, size, interpolation=cv2.INTER_LINEAR)
             example = example.moved(image, example.boxes * (size * 2) / example.corner)
+        if index in self._grids:
+            example = with_patches(example, self._grids[index])
         # Only with no workers, as each would hold a copy.
         if self._cached_bytes < _CACHE_BYTES and torch.utils.data.get_worker_info() is None:
             self._cache[index] = example

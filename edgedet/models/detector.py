@@ -98,6 +98,12 @@ class Model(nn.Module):
 
     def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         """Return the terms to minimise, which have "loss" in their names, and others to log."""
+        return self.loss_and_maps(images, targets)[0]
+
+    def loss_and_maps(
+        self, images: Tensor, targets: Targets
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Return `loss`, and the maps that the head read."""
         outputs, maps = self(images)
         levels = self.levels(images, maps)
         losses = self.head.loss(outputs, levels, targets)
@@ -105,7 +111,7 @@ class Model(nn.Module):
             decode = self.head.describe(levels, self.roi_head.config.train_proposals)
             proposals = propose(decode, outputs, targets.sizes.repeat(1, 2))
             losses |= self.roi_head.loss(self._pool(maps), *proposals, targets)
-        return losses
+        return losses, maps
 
     @torch.no_grad()
     def predict(self, images: Tensor, geometry: Tensor) -> list[Boxes]:

@@ -31,9 +31,11 @@ class SimulatedModel(Model):
         self.rows = {name: row for row, name in enumerate(ranges)}
         self.log_ranges = nn.Parameter(torch.tensor(list(ranges.values())).clamp(min=1e-4).log())
 
-    def loss(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
+    def loss_and_maps(
+        self, images: Tensor, targets: Targets
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
         with _Rounding(self):
-            return super().loss(images, targets)
+            return super().loss_and_maps(images, targets)
 
     def predict(self, images: Tensor, geometry: Tensor) -> list[Boxes]:
         with _Rounding(self):

@@ -30,14 +30,16 @@ from edgedet.quantize.simulate import SimulatedModel
 from edgedet.spec import Size
 from edgedet.terminal import console
 from edgedet.train.fit import describe_anchor_fit, most_boxes
+from edgedet.train.heap import keep_freed_memory
 from edgedet.train.initial import load_initial_weights
-from edgedet.train.learner import Learner
+from edgedet.train.learner import Learner, half_type
 from edgedet.train.loop import Trainer
 from edgedet.train.processes import Processes, join_processes
 from edgedet.train.qat import prepare_qat
 from edgedet.train.read_training import read_training
 from edgedet.train.run_settings import new_settings, resumed_settings, run_identity
 from edgedet.train.schedule import Schedule
+from edgedet.train.teacher import Lesson, make_lesson
 from edgedet.train.work_dir import WorkDir
 
 
@@ -109,6 +111,9 @@ def train(
                 last.ranges if last else prepare_qat(model, classes, dataset.train, processes)
             )
 
+        if processes.device.type == "cpu":
+            stack.enter_context(keep_freed_memory())
+        lesson = processes.from_first(lambda: _lesson(config, model, dataset.train, processes))
         steps = config.loop.length * (order.steps_per_epoch if config.loop.by_epoch else 1)
         schedule = Schedule(config.schedulers, order.steps_per_epoch, steps)
         template = Checkpoint(
@@ -123,7 +128,7 @@ def train(
             holdout=holdout,
         )
         run = Trainer(
-            learner=Learner(model, config, schedule, processes),
+            learner=Learner(model, config, schedule, processes, lesson),
             schedule=schedule,
             loop=config.loop,
             val=dataset.val,
@@ -135,7 +140,8 @@ def train(
         run.start(last)
         if processes.first:
             _print_plan(dataset, note, run, order)
-        maker = BatchMaker(dataset.train, order, config.loading, model.config)
+        grids = lesson.grids if lesson else None
+        maker = BatchMaker(dataset.train, order, config.loading, model.config, grids)
         shares = order.shares(range(run.step, steps), processes.rank, processes.count)
         pin = processes.device.type == "cuda"
         workers = _workers(config, processes, maker)
@@ -161,6 +167,13 @@ def _share_batch(
         optimizer = replace(optimizer, lr=optimizer.lr * size / config.base_batch_size)
         config = replace(config, optim=replace(config.optim, optimizer=optimizer))
     return config, DataOrder(split, loading, size, identity["seed"])
+
+
+def _lesson(config: TrainConfig, model: Model, split: Split, processes: Processes) -> Lesson | None:
+    if config.teacher is None:
+        return None
+    device = processes.device
+    return make_lesson(config.teacher, split, model.config, device, half_type(config.optim, device))
 
 
 def _trained_size(config: ModelConfig, split: Split) -> Size:

@@ -14,6 +14,7 @@ from torchvision.ops import box_iou
 from edgedet.config.heads import DenseSettings
 from edgedet.config.model import ModelConfig
 from edgedet.config.parts import Anchors, TestRules
+from edgedet.config.pipeline import ScaleCrop
 from edgedet.config.presets.fitted import AnchorShapes, BoxLimits, PresetFit
 from edgedet.config.settings import Settings, with_options
 from edgedet.data.dataset import Split
@@ -27,7 +28,6 @@ from edgedet.train.read_training import read_training
 _LONG_SIDES = (448, 640)  # The range of the input's long side.
 _SMALL_BOX = 24  # Pixels. The input grows until three quarters of each class's boxes reach it.
 _SIDE_STEP, _LEAST_SIDE = 32, 64  # Sizes are multiples of the backbones' coarsest stride.
-_CROP_SIDE = 448
 _GOOD_IOU = 0.5
 _MISSED_SHARE = 0.2  # Anchors are refitted if this share of the boxes has no good one.
 _FEWEST_STEPS = 1000
@@ -58,12 +58,14 @@ def fit_preset(
     fit = PresetFit(input_size=_input_size(split))
     config = read_model(result(fit))
     sides = box_ops.sides(_tested_boxes(config, split))
-    fit = replace(fit, crop_size=_crop_size(config, sides))
+    recipe = read_training(settings)  # The preset's own, without the options.
+    crop = recipe.loading.pipeline[0]
+    assert isinstance(crop, ScaleCrop)
+    fit = replace(fit, crop_size=_crop_size(config, sides, max(crop.size)))
     if not trained and isinstance(config.head, DenseSettings):
         fit = replace(fit, anchors=_fit_anchors(config.head.anchor_generator, sides))
     fit = _with_selection(fit, config, split)
 
-    recipe = read_training(settings)  # The preset's own, without the options.
     assert recipe.optim.paramwise_cfg is not None
     backbone_rate = recipe.optim.paramwise_cfg.custom_keys["backbone"].lr_mult
     # On few objects, a backbone that learns fast forgets all but those.
@@ -85,9 +87,9 @@ def _round_side(side: float) -> int:
     return max(math.ceil(side / _SIDE_STEP - 0.25) * _SIDE_STEP, _LEAST_SIDE)
 
 
-def _crop_size(config: ModelConfig, sides: torch.Tensor) -> Size:
+def _crop_size(config: ModelConfig, sides: torch.Tensor, usual: int) -> Size:
     """A crop is cheaper than the whole input, but must be able to hold nearly any object whole."""
-    width, height = np.maximum(np.quantile(sides.numpy(), 0.98, axis=0), _CROP_SIDE)
+    width, height = np.maximum(np.quantile(sides.numpy(), 0.98, axis=0), usual)
     input_height, input_width = config.input.size
     return _round_side(min(height, input_height)), _round_side(min(width, input_width))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 import timm
+from timm.models import is_model_in_modules
 from torch import Tensor, nn
 from torchvision.models import get_model_weights
 
@@ -73,15 +74,32 @@ def _load_backbone(model: Model) -> str | None:
     return None
 
 
-def _from_timm(name: str, **options: object) -> nn.Module:
+def teacher_from_timm(name: str, *, pretrained: bool) -> nn.Module:
+    """Return one of timm's transformers, for images of any size."""
+    # A name with a source, such as "hf-hub:", would make timm fetch a model's definition.
+    if ":" in name or not is_model_in_modules(name, ["vision_transformer"]):
+        raise EdgedetError(
+            f"timm has no plain vision transformer {name!r}. Check teacher.model_name."
+        )
+    if not pretrained:
+        return timm.create_model(name, dynamic_img_size=True)
+    advice = "train without one: --cfg-options teacher=None"
+    return _from_timm(name, "teacher", advice, dynamic_img_size=True)
+
+
+def _from_timm(
+    name: str,
+    role: str = "backbone",
+    advice: str = "start from a checkpoint with --init",
+    **options: object,
+) -> nn.Module:
     logging.getLogger("timm").setLevel(logging.ERROR)  # It warns that the classifier is left out.
     try:
         return timm.create_model(name, pretrained=True, **options)  # type: ignore[arg-type]
     except Exception as error:  # The hub's client has many errors with no common base.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise EdgedetError(
-            f"Cannot fetch the pretrained backbone {name}: {cause}\n"
-            "Check the network, or start from a checkpoint with --init."
+            f"Cannot fetch the pretrained {role} {name}: {cause}\nCheck the network, or {advice}."
         ) from None
 
 

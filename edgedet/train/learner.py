@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -14,37 +15,61 @@ from edgedet.config.training import Optimizer, OptimWrapper, Paramwise, TrainCon
 from edgedet.data.loader import Batch, Normaliser
 from edgedet.models.batch import Targets
 from edgedet.models.detector import Model
+from edgedet.train.cpu_gradients import FastGradients
+from edgedet.train.muon import Muon, is_matrix
 from edgedet.train.processes import Processes
 from edgedet.train.schedule import Schedule
+from edgedet.train.teacher import Imitation, Lesson
 
 
 class _Objective(nn.Module):
     """DistributedDataParallel acts only on `forward`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, imitation: Imitation | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.imitation = model, imitation
 
-    def forward(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
-        return self.model.loss(images, targets)
+    def forward(
+        self, images: Tensor, targets: Targets, patches: Tensor | None
+    ) -> dict[str, Tensor]:
+        if self.imitation is None or patches is None:
+            return self.model.loss(images, targets)
+        terms, maps = self.model.loss_and_maps(images, targets)
+        patches = patches.to(images.device, non_blocking=True)
+        return terms | {"loss_teacher": self.imitation(maps, patches, images)}
 
 
 class Learner:
-    """Owns a model while it trains, with its optimizer, loss scaler and averaged weights."""
+    """Owns a model while it trains, with its optimizer, loss scaler and averaged weights.
+
+    Args:
+        lesson: What the config's teacher saw, if it has one.
+    """
 
     def __init__(
-        self, model: Model, config: TrainConfig, schedule: Schedule, processes: Processes
+        self,
+        model: Model,
+        config: TrainConfig,
+        schedule: Schedule,
+        processes: Processes,
+        lesson: Lesson | None = None,
     ) -> None:
         device = processes.device
-        self.model = model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model, self._imitation = model, None
+        if config.teacher and lesson:
+            channels = (model.neck or model.backbone).channels
+            self._imitation = Imitation(config.teacher, lesson, channels)
+        objective = _Objective(model, self._imitation)
+        objective.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._average = copy.deepcopy(model).eval().requires_grad_(False) if config.ema else None
         self._config, self._schedule, self._processes = config, schedule, processes
-        self._optimizer = _build_optimizer(model, config.optim)
-        self._objective = processes.parallel(_Objective(model))
+        self._objective = processes.parallel(objective)
         self._normalise = Normaliser(model.config, device)
-        self._half = _half_type(config.optim, device)
+        self._half = half_type(config.optim, device)
+        self._optimizer = _build_optimizer(objective, config.optim, self._half)
+        self._gradients = FastGradients if device.type == "cpu" else nullcontext
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._half == torch.float16)
-        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self._trained = [weight for weight in objective.parameters() if weight.requires_grad]
         self._averaged = _floats(self._average) if self._average else []
         self._current = _floats(model)
         self.model.train()
@@ -65,8 +90,8 @@ class Learner:
         for group in self._optimizer.param_groups:
             group["lr"] = self._schedule.rate(group["base_lr"], step)
         mixed = torch.autocast(self._processes.device.type, self._half, enabled=bool(self._half))
-        with mixed, self._processes.shared_statistics():
-            terms = self._objective(*self._normalise(batch))
+        with mixed, self._gradients(), self._processes.shared_statistics():
+            terms = self._objective(*self._normalise(batch), batch.patches)
         total = torch.stack([value for name, value in terms.items() if "loss" in name]).sum()
         self._optimizer.zero_grad()
         self._scaler.scale(total).backward()
@@ -90,12 +115,15 @@ class Learner:
             "result": self.result.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
+            "imitation": self._imitation.state_dict() if self._imitation else {},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.result.load_state_dict(state["result"])
         self.model.load_state_dict(state["weights"])
         self._optimizer.load_state_dict(state["optimizer"])
+        if self._imitation:
+            self._imitation.load_state_dict(state["imitation"])
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 
@@ -105,36 +133,45 @@ def _floats(model: nn.Module) -> list[Tensor]:
     return [x.detach() for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
 
 
-def _half_type(settings: OptimWrapper, device: torch.device) -> torch.dtype | None:
+def half_type(settings: OptimWrapper, device: torch.device) -> torch.dtype | None:
     """Return the type for mixed precision, or None to train in FP32."""
     if settings.type != "AmpOptimWrapper":
         return None
     if settings.dtype:
         return getattr(torch, settings.dtype)
-    if device.type == "cpu":
-        return None
+    if device.type == "cpu":  # Without these instructions, BF16 is slower than FP32.
+        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
     return (
         torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     )
 
 
-def _build_optimizer(model: nn.Module, settings: OptimWrapper) -> torch.optim.Optimizer:
+def _build_optimizer(
+    objective: _Objective, settings: OptimWrapper, half: torch.dtype | None
+) -> torch.optim.Optimizer:
     base = settings.optimizer
     decay = base.weight_decay
     if decay is None:  # PyTorch's defaults.
-        decay = 0.01 if base.type == "AdamW" else 0.0
+        decay = 0.01 if base.type in ("AdamW", "Muon") else 0.0
     by_multipliers: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            owner = model.get_submodule(name.rpartition(".")[0])
-            by_multipliers[_multipliers(name, owner, settings.paramwise_cfg or Paramwise())].append(
-                weight
-            )
+    rules = settings.paramwise_cfg or Paramwise()
+    for part in objective.children():  # The rules name a weight as its own model does.
+        for name, weight in part.named_parameters():
+            if weight.requires_grad:
+                owner = part.get_submodule(name.rpartition(".")[0])
+                by_multipliers[_multipliers(name, owner, rules)].append(weight)
     groups = [
         {"params": weights, "base_lr": base.lr * rate, "weight_decay": decay * decay_share}
         for (rate, decay_share), weights in by_multipliers.items()
     ]
-    optimizer = getattr(torch.optim, base.type)(groups, lr=base.lr, fused=True, **_arguments(base))
+    arguments = {"lr": base.lr, "fused": True, **_arguments(base)}
+    if base.type == "Muon":
+        # A rare class's row must not be made to move as far as a common one's.
+        by_class = (layer.parameters() for layer, *_ in objective.model.class_layers())
+        matrices = filter(is_matrix, set(objective.parameters()).difference(*by_class))
+        dtype = half if half == torch.bfloat16 else torch.float32
+        return Muon(groups, matrices=matrices, dtype=dtype, **arguments)
+    optimizer = getattr(torch.optim, base.type)(groups, **arguments)
     if base.type == "SGD" and base.momentum:
         # Fused SGD would leave these unset if FP16's loss scaling skipped its first step.
         for weight in chain(*by_multipliers.values()):

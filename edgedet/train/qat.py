@@ -32,6 +32,7 @@ def qat_options(settings: Settings) -> dict[str, Any]:
     config = read_training(settings)
     length = max(config.loop.length // _LENGTH_DIVISOR, 1)
     return {
+        "teacher": None,
         "optim_wrapper.type": "OptimWrapper",
         "optim_wrapper.optimizer.lr": config.optim.optimizer.lr / _RATE_DIVISOR,
         f"optim_wrapper.paramwise_cfg.custom_keys.{RANGES}": {

@@ -17,6 +17,7 @@ from edgedet.config.training import (
     OptimWrapper,
     PipelineSwitch,
     Scheduler,
+    Teacher,
     TrainConfig,
 )
 from edgedet.errors import EdgedetError
@@ -80,6 +81,7 @@ def read_training(settings: Settings) -> TrainConfig:
         loop=replace(loop, early_stopping=stopping),
         loading=_read_loading(settings, switches, model.input.size),
         ema=next((hook for hook in hooks if isinstance(hook, Ema)), None),
+        teacher=typed(Teacher | None, settings.get("teacher"), "teacher"),
     )
     if lookup(settings, "auto_scale_lr.enable"):
         base: int = typed(

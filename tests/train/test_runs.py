@@ -144,6 +144,7 @@ def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family):
     # Adam would blow up the rounding noise in gradients that are zero but for it.
     options = {
         "optim_wrapper.optimizer.type": "SGD",
+        "optim_wrapper.type": "OptimWrapper",  # FP32, also on a CPU that has BF16.
         "train_dataloader.batch_size": 3,
         "train_cfg.max_epochs": 1,
         "train_dataloader.dataset.pipeline.0.mosaic": 0,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from edgedet.config.presets.base import SKIP_CROWDS, Preset, nms_rules, with_recipe
-from edgedet.config.settings import Settings
+from edgedet.config.settings import Settings, with_options
 
 _BN = {"type": "BN"}
 _MOBILE = {
@@ -72,6 +72,24 @@ def _retinanet(backbone: Settings, *, width: int, depth: int, levels: int, lr: f
         "test_cfg": nms_rules(),
     }
     return with_recipe(model, lr=lr)
+
+
+def _small() -> Settings:
+    """The most accurate model that is no slower than YOLO26n, with a longer recipe of its own."""
+    backbone = {**_MOBILE, "model_name": "mobilenetv3_large_100.ra_in1k", "frozen_stages": 2}
+    crop = "train_dataloader.dataset.pipeline.0"
+    changes = {
+        "optim_wrapper.optimizer.type": "Muon",
+        "optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult": 0.3,
+        "teacher.model_name": "vit_small_patch14_dinov2.lvd142m",
+        "train_cfg.max_epochs": 100,
+        f"{crop}.size": [384, 384],
+        f"{crop}.scale_range": [0.6, 1.6],
+        f"{crop}.mosaic": 0.5,
+        f"{crop}.fade": 0.3,
+        f"{crop}.whole": 0.1,
+    }
+    return with_options(_retinanet(backbone, width=48, depth=2, levels=4, lr=2e-3), changes)
 
 
 def _atss() -> Settings:
@@ -213,6 +231,7 @@ def _rcnn(stages: int) -> Settings:
 
 NATIVE_PRESETS = {
     "retinanet-nano": Preset(partial(_retinanet, _MOBILE, width=64, depth=2, levels=4, lr=2e-3)),
+    "retinanet-small": Preset(_small),
     "retinanet-r18": Preset(
         partial(_retinanet, _resnet(18), width=128, depth=2, levels=4, lr=1e-3)
     ),
