@@ -147,9 +147,9 @@ def export_model(
         check_on=check_on,
         int8=_int8_options(calib, table, calib_method, calib_images, max_drop),
     )
-    if export := _exporter_of(model, config, layout, names, options):
-        return export(output, **choices)
     source = _source_of(model, config)
+    if export := _exporter_of(model, source, config, layout, names, options):
+        return export(output, **choices)
     if config is None and str(source).lower().endswith(".onnx") and not is_checkpoint(source):
         read_spec(source)  # Says so if it is missing or damaged.
         raise EdgedetError(f"{source} is already edgedet's. Export from what it was made from.")
@@ -210,7 +210,8 @@ def build_plan(
         options=options or None,
     )
     entry = catalog.find(model) if config is None else None
-    if export := _exporter_of(model, config, layout, names, options):
+    source = _source_of(model, config)
+    if export := _exporter_of(model, source, config, layout, names, options):
         from edgedet.export.plan import export_and_build
 
         return export_and_build(
@@ -221,7 +222,7 @@ def build_plan(
             inputs=[calib, table, check_on],
             nms=nms,
         )
-    model = _source_of(model, config)
+    model = source
     if config is not None or is_config(model) or is_checkpoint(model):
         from edgedet.export.plan import build_from_checkpoint
 
@@ -250,6 +251,7 @@ def _source_of(model: PathLike, config: PathLike | None) -> PathLike:
 
 def _exporter_of(
     model: PathLike,
+    source: PathLike,
     config: PathLike | None,
     layout: str | None,
     names: Names | None,
@@ -257,11 +259,11 @@ def _exporter_of(
 ) -> Callable[..., ExportResult] | None:
     """Return what exports another tool's ONNX file or a hub model, or None for any other model.
 
-    It takes the output's path, and the keywords that all exporters share.
+    It takes the output's path, and the keywords that all exporters share. `source` is the
+    model's `_source_of`.
     """
     from edgedet.export.hub.source import is_hub_model
 
-    source = _source_of(model, config)
     is_onnx = is_foreign(source)
     if not is_onnx and (layout or names):
         if config is None and str(source).lower().endswith(".onnx"):

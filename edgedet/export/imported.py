@@ -11,10 +11,10 @@ from edgedet import output_kinds
 from edgedet.convert import convert, single_image_graph
 from edgedet.errors import EdgedetError
 from edgedet.export.check import find_real_images
-from edgedet.export.frame_size import measure_frame
 from edgedet.export.from_graph import ExportResult, check_request, export_graph
 from edgedet.files import PathLike, require_output
 from edgedet.formats.foreign import ImportOptions, preprocess_of, read_description, weight_files
+from edgedet.media.frame_size import measure_frame, require_one_size
 from edgedet.quantize.options import Int8Options
 from edgedet.spec import NmsMode, Precision, Size
 
@@ -45,8 +45,7 @@ def export_imported(
     if target.suffix.lower() != ".onnx":
         raise EdgedetError(f"An ONNX file exports only to ONNX. End {target} with .onnx.")
     check_request(precision, 1 if batch is None else batch, nms, int8)
-    if size and frame_size:
-        raise EdgedetError("Give --size or --frame-size, not both.")
+    require_one_size(size, frame_size)
     if frame_size:
         size = _size_for_frames(path, frame_size, force_size)
     real = find_real_images(check_on, int8.calib)

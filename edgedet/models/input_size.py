@@ -5,6 +5,7 @@ from __future__ import annotations
 from edgedet.config.model import ModelConfig
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike
+from edgedet.media.frame_size import measure_frame, require_one_size
 from edgedet.spec import Size
 
 # How much smaller and larger than in training objects may look. The presets zoom from 0.75
@@ -28,22 +29,18 @@ def choose_size(
         frame_size: In place of `size`: a camera's height and width, or a source to read them from.
         force: Accept a size that is far from the trained scale, or that looks like width x height.
     """
-    if size and frame_size:
-        raise EdgedetError("Give --size or --frame-size, not both.")
+    require_one_size(size, frame_size)
     usual = config.input.size
     if trained and not config.input.fixed and trained == usual[::-1]:
         usual = trained  # Such a config turns its size with the image, and these were tall.
 
     if frame_size is None:
         chosen = size or usual
-    elif isinstance(frame_size, (tuple, list)):
-        if min(frame_size) < 1:
-            raise EdgedetError(f"A frame cannot be {_text(frame_size)} pixels.")
-        if not force:
-            _require_height_first(frame_size, usual)
-        chosen = _fit_frame(config, usual, frame_size)
     else:
-        chosen = _fit_frame(config, usual, _first_frame_size(frame_size))
+        frame = measure_frame(frame_size, force=True)  # The trained shape tells more here.
+        if isinstance(frame_size, (tuple, list)) and not force:
+            _require_height_first(frame, usual)
+        chosen = _fit_frame(config, usual, frame)
 
     config.preprocess(chosen)  # Refuses an impossible size.
     if trained and not force:
@@ -59,16 +56,6 @@ def _fit_frame(config: ModelConfig, usual: Size, frame: Size) -> Size:
     room = (long, short) if _is_tall(frame) else (short, long)
     height, width = config.preprocessor.padded(*config.preprocess(room).resized(*frame))
     return min(height, room[0]), min(width, room[1])
-
-
-def _first_frame_size(source: PathLike) -> Size:
-    from edgedet.media.sources import open_source  # Only here: it needs PyAV.
-
-    with open_source(source) as frames:
-        for frame in frames:
-            height, width = frame.image.shape[:2]
-            return height, width
-        raise EdgedetError("\n".join([*frames.problems, "--frame-size found no frame to measure."]))
 
 
 def _require_height_first(frame: Size, usual: Size) -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 from edgedet import output_kinds
 from edgedet.errors import EdgedetError
 from edgedet.export.check import find_real_images
-from edgedet.export.frame_size import measure_frame
 from edgedet.export.from_graph import ExportResult, check_request, export_graph, require_batch_fits
 from edgedet.export.hub.source import find_folder, hub_id, read_licence
 from edgedet.files import PathLike, require_output
 from edgedet.formats.names import choose_columns
+from edgedet.media.frame_size import measure_frame, require_one_size
 from edgedet.quantize.options import Int8Options
 from edgedet.runtime.parity.check import Reference, choose_images
 from edgedet.spec import NmsMode, Precision, Size
@@ -52,8 +52,7 @@ def export_hub(
         raise EdgedetError(f"A hub model exports only to ONNX. End {output} with .onnx.")
     require_output(output, [int8.calib, int8.table, check_on], output_kinds.ONNX)
     check_request(precision, batch, nms, int8)
-    if size and frame_size:
-        raise EdgedetError("Give --size or --frame-size, not both.")
+    require_one_size(size, frame_size)
     if not all(map(find_spec, ("torch", "transformers"))):
         raise EdgedetError(f"Exporting {model} needs transformers: pip install '.[hub]'")
     if precision == "int8":

@@ -7,6 +7,12 @@ from edgedet.files import PathLike
 from edgedet.spec import Size
 
 
+def require_one_size(size: Size | None, frame_size: Size | PathLike | None) -> None:
+    """Refuse an input size together with a frame's, which would choose another."""
+    if size and frame_size:
+        raise EdgedetError("Give --size or --frame-size, not both.")
+
+
 def measure_frame(frame_size: Size | PathLike, force: bool) -> Size:
     """Return a camera's (height, width), given as such or by a video or image from it.
 
@@ -14,11 +20,7 @@ def measure_frame(frame_size: Size | PathLike, force: bool) -> Size:
         force: Accept a portrait size, which is more often a landscape one written width first.
     """
     if not isinstance(frame_size, (tuple, list)):
-        from edgedet.media.sources import sample_frames  # Only here: it needs PyAV.
-
-        for frame in sample_frames(frame_size, 1):
-            return frame.image.shape[0], frame.image.shape[1]
-        raise EdgedetError("--frame-size found no frame to measure.")
+        return _first_frame_size(frame_size)
     height, width = frame_size
     if min(height, width) < 1:
         raise EdgedetError(f"A frame cannot be {height}x{width} pixels.")
@@ -28,3 +30,12 @@ def measure_frame(frame_size: Size | PathLike, force: bool) -> Size:
             f"camera, give --frame-size {width}x{height}. If it is portrait, add --force-size."
         )
     return height, width
+
+
+def _first_frame_size(source: PathLike) -> Size:
+    from edgedet.media.sources import open_source  # Only here: it needs PyAV.
+
+    with open_source(source) as frames:
+        for frame in frames:
+            return frame.height, frame.width
+        raise EdgedetError("\n".join([*frames.problems, "--frame-size found no frame to measure."]))
