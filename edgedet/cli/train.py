@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     from edgedet.config.presets import PRESETS  # Here, as `cli` also loads on a device.
 
     parser.formatter_class = argparse.RawDescriptionHelpFormatter  # One preset on each line.
-    parser.epilog = "\n  ".join(["presets (start with retinanet-nano):", *PRESETS])
+    parser.epilog = "\n  ".join(
+        ["presets (retinanet-nano is quick, retinanet-small more accurate):", *PRESETS]
+    )
     add = parser.add_argument
     add("cfg", metavar="CFG", help="a preset from the list below, or an MMDetection config")
     add(

@@ -24,7 +24,7 @@ from edgedet.data.dataset import Split
 from edgedet.data.patches import PatchGrid
 from edgedet.models.layers import ConvBlock
 from edgedet.models.losses import normaliser
-from edgedet.terminal import progress_bar
+from edgedet.terminal import console, progress_bar
 from edgedet.train.initial import teacher_from_timm
 
 _MOST_IMAGES = 1000  # With more, the labels teach enough. It also bounds time and memory:
@@ -59,10 +59,11 @@ def make_lesson(
     network = teacher_from_timm(teacher.model_name, pretrained=teacher.pretrained)
     network.to(device).eval()
     indices = np.random.default_rng(0).permutation(split.spread_indices(_MOST_IMAGES)).tolist()
+    console.print(f"The teacher {teacher.model_name} is looking at {len(indices)} images.")
 
     def look() -> Iterator[Tensor]:
         with progress_bar() as bar:
-            for index in bar.track(indices, description="The teacher is looking at the images"):
+            for index in bar.track(indices, description="Looking"):
                 with torch.autocast(device.type, half, enabled=bool(half)):
                     seen = _look(network, split[index].read(), config, device)
                 yield seen.float()

@@ -29,6 +29,7 @@ from edgedet.spec import Precision, Size
 
 TORCHVISION = "torchvision"  # The model whose weights are those of torchvision's RetinaNet-R50.
 FRAME_SIZE = (1080, 1920)
+_WIDTHS = {"nano": 512, "small": 640}  # Of the input. The latter is that of YOLO26n.
 _STRIDE = 32  # Inputs are padded to a multiple of this.
 _TURN_S = 0.2  # How long one contestant runs before the next one's turn.
 
@@ -75,7 +76,7 @@ class Bench:
 
     def size(self, name: str) -> Size:
         """Return an input size that a 16:9 frame fills."""
-        width = round((512 if name == "nano" else 1333) * self.scale)
+        width = round(_WIDTHS.get(name, 1333) * self.scale)
         height = math.ceil(width * 9 / 16 / _STRIDE) * _STRIDE
         return height, width
 

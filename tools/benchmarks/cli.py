@@ -37,6 +37,7 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "start-up": ((CPU,), command_rows.start_up),
     "ultralytics": ((CPU, GPU), ultralytics_rows.against_ultralytics),
     "nano-int8": ((CPU,), pipeline_rows.small_int8),
+    "small-preset": ((CPU,), ultralytics_rows.small_preset),
     "trained-int8": ((), ultralytics_rows.trained_int8),
     **{
         f"workloads-{size.lower()}": ((CPU,), partial(workload_rows.workloads, size=size))
@@ -61,7 +62,15 @@ GROUPS: dict[str, tuple[tuple[str, ...], Callable[[Bench], Iterator[Row]]]] = {
     "tracking": ((CPU,), tracking_rows.tracking),
     "training": ((CPU, GPU), training_rows.training_step),
 }
-_CPU_ONLY = {"bare-onnx", "int8", "nano-int8", "trained-int8", "workloads-240p", "workloads-4k"}
+_CPU_ONLY = {
+    "bare-onnx",
+    "int8",
+    "nano-int8",
+    "small-preset",
+    "trained-int8",
+    "workloads-240p",
+    "workloads-4k",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

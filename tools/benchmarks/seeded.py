@@ -26,8 +26,8 @@ _BRANCH_GAIN = 0.2  # As in a trained ResNet, a branch adds little, so rounding 
 
 def model_settings(name: str) -> Settings:
     """Return a preset, or MMDetection's RetinaNet, Faster or Cascade R-CNN with 80 classes."""
-    if name == "nano":
-        return load_settings("retinanet-nano")
+    if name in ("nano", "small"):
+        return load_settings(f"retinanet-{name}")
     if name in ("r18", "r50"):
         changes = {
             "model.data_preprocessor.type": "DetDataPreprocessor",

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from benchmarks.bench import Bench
 from benchmarks.command_rows import clip
 from benchmarks.measure import Row, in_turn
 from benchmarks.video_run import SCORE_THR, YOLO_SIZE, Contestant
-from edgedet import Detections, build_plan, export_model, read_image, write_image
+from edgedet import Detections, Detector, build_plan, export_model, read_image, write_image
 from edgedet.boxes import pairwise_iou
 from edgedet.formats.model_file import read_spec
 from edgedet.media.sources import sample_frames
@@ -207,6 +208,35 @@ def against_ultralytics(bench: Bench) -> Iterator[Row]:
     with ExitStack() as stack:
         contest = Contest(bench, stack)
         yield from _gpu_rows(contest) if bench.on_gpu else _cpu_rows(contest)
+
+
+def small_preset(bench: Bench) -> Iterator[Row]:
+    """`retinanet-small` against YOLO26n. Both run in edgedet, at one size and with 80 classes."""
+    with ExitStack() as stack:
+        contest = Contest(bench, stack)
+    frames = [frame.image for frame in sample_frames(contest.video, 4)]
+    precisions: tuple[Precision, ...] = ("fp32", "int8")
+    for precision, backend in product(precisions, ("onnxruntime", "openvino")):
+        files = bench.export("small", "onnx", precision), contest.our_file(precision)
+        # Each one's seeded weights were fitted to frames of its own, and go wild on others.
+        options: dict[str, Any] = {"threads": bench.threads, "backend": backend}
+        with (
+            Detector(files[0], score_thr=SCORE_THR, **options) as small,
+            Detector(files[1], score_thr=SCORE_THR, **options) as yolo,
+        ):
+            ours_ms, peer_ms = bench.time(
+                lambda pair: small(pair[0]),
+                lambda pair: yolo(pair[1]),
+                inputs=list(product(bench.frames[:1], frames)),
+            )
+            sizes = {small.spec.preprocess.canvas, yolo.spec.preprocess.canvas}
+            yield Row(
+                name=f"small / YOLO26n: frame to boxes, {precision}, {small.backend.name}",
+                ours_ms=ours_ms,
+                peer_ms=peer_ms,
+                target=(">=", 1),
+                problem=None if len(sizes) == 1 else f"the inputs differ: {sorted(sizes)}",
+            )
 
 
 def trained_int8(bench: Bench) -> Iterator[Row]:
