@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -68,15 +69,22 @@ def parse_options(options: Options) -> dict[str, Any]:
         return dict(options)
     parsed: dict[str, Any] = {}
     for word in options:
-        parse, result = import_mmengine().DictAction([], "values"), argparse.Namespace()
         try:
-            parse(argparse.ArgumentParser(), result, [word])
-        except (ValueError, AssertionError, IndexError):
+            parsed |= _parse_option(word)
+        except (ValueError, AssertionError, IndexError, RecursionError, SyntaxError, TypeError):
             raise EdgedetError(
-                f"Cannot read the option {word!r}. Write it as a.b=1 or a.b=[1,2]."
+                f"Cannot read the option {word!r}. Write it as a.b=1, a.b=[1,2] or a={{'b':1}}."
             ) from None
-        parsed |= result.values
     return parsed
+
+
+def _parse_option(word: str) -> dict[str, Any]:
+    key, _, value = word.partition("=")
+    if value.lstrip("[( ").startswith("{"):  # MMEngine would split a section at its commas.
+        return {key: ast.literal_eval(value.strip())}
+    result = argparse.Namespace()
+    import_mmengine().DictAction([], "values")(argparse.ArgumentParser(), result, [word])
+    return result.values
 
 
 def with_options(settings: Settings, options: Mapping[str, Any]) -> Settings:

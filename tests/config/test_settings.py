@@ -21,6 +21,18 @@ def test_every_preset_can_train(preset):
     assert read_training(settings).loop.length > 0
 
 
+def test_an_option_may_give_whole_sections():
+    words = ["a={'b': [1, 2], 'c': None}", "steps=[{'type':'RandomFlip','prob':0.5}]"]
+    steps = [{"type": "RandomFlip", "prob": 0.5}]
+    assert parse_options(words) == {"a": {"b": [1, 2], "c": None}, "steps": steps}
+
+
+@pytest.mark.parametrize("word", ["a=x[1,2]", "a={b:1}", "a=[{'b':1}", "a={[1]:2}", "a"])
+def test_an_option_that_cannot_be_read_is_named(word):
+    with pytest.raises(EdgedetError, match="Cannot read the option"):
+        parse_options([word])
+
+
 def test_options_parse_as_in_mmdetection():
     settings = changed(
         "model.test_cfg.score_thr=0.2",
