@@ -58,7 +58,7 @@ class Learner:
         self.model, self._imitation = model, None
         if config.teacher and lesson:
             channels = (model.neck or model.backbone).channels
-            self._imitation = Imitation(config.teacher, lesson, channels)
+            self._imitation = Imitation(config.teacher, lesson, channels, device)
         objective = _Objective(model, self._imitation)
         objective.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._average = copy.deepcopy(model).eval().requires_grad_(False) if config.ema else None

@@ -107,12 +107,13 @@ class Imitation(nn.Module):
         channels: Of each map that the model's head reads.
     """
 
-    features: Tensor
-
-    def __init__(self, teacher: Teacher, lesson: Lesson, channels: list[int]) -> None:
+    def __init__(
+        self, teacher: Teacher, lesson: Lesson, channels: list[int], device: torch.device
+    ) -> None:
         super().__init__()
         self._weight = teacher.loss_weight
-        self.register_buffer("features", lesson.features, persistent=False)
+        # Not a buffer, which processes would send to each other at every step.
+        self._features = lesson.features.to(device)
         self.guess = nn.Sequential(
             ConvBlock(sum(channels[:_LEVELS]), _HIDDEN, 1, norm=Norm()),
             nn.Conv2d(_HIDDEN, lesson.features.shape[1], 1),
@@ -134,7 +135,7 @@ class Imitation(nn.Module):
             self.guess(joined).float(), places[:, None], padding_mode="border", align_corners=False
         )
         numbers = patches[..., 2].long()
-        wanted, real = self.features[numbers].float(), numbers >= 0
+        wanted, real = self._features[numbers].float(), numbers >= 0
         distance = 1 - (F.normalize(guessed[:, :, 0].mT, dim=2) * wanted).sum(2)
         return self._weight * (distance * real).sum() / normaliser(real.sum())
 

@@ -149,7 +149,9 @@ def test_two_processes_equal_one_on_the_same_batch(scenes, tmp_path, family):
         "train_cfg.max_epochs": 1,
         "train_dataloader.dataset.pipeline.0.mosaic": 0,
     }
-    if family == "faster-rcnn":
+    if family == "retinanet":
+        options |= {"teacher.model_name": "test_vit", "teacher.pretrained": False}
+    else:
         # A new RPN's scores nearly tie, so rounding reorders its proposals. With every anchor
         # proposed and every proposal learned from, their order has no effect.
         options |= {

@@ -61,7 +61,8 @@ def test_the_run_ends_on_whole_inputs_of_a_bounded_size():
 
 def test_the_guess_is_read_where_the_patch_is():
     features = torch.eye(8).half()
-    imitation = Imitation(Teacher(**TINY_TEACHER), Lesson(features=features, grids={}), [8])
+    lesson = Lesson(features=features, grids={})
+    imitation = Imitation(Teacher(**TINY_TEACHER), lesson, [8], torch.device("cpu"))
     imitation.guess = nn.Identity()
     maps, canvas = [features.float().reshape(1, 8, 2, 4)], torch.zeros(1, 3, 32, 64)
     rows = [[8 + 16 * (n % 4), 8 + 16 * (n // 4), n] for n in range(8)] + [[-1, -1, -1]]
