@@ -211,13 +211,15 @@ def against_ultralytics(bench: Bench) -> Iterator[Row]:
 
 
 def small_preset(bench: Bench) -> Iterator[Row]:
-    """`retinanet-small` against YOLO26n. Both run in edgedet, at one size and with 80 classes."""
+    """`retinanet-small` against YOLO26n. Both run in edgedet, at one size and with 80 classes.
+
+    It has no INT8 row, as a MobileNet with seeded weights does not survive rounding.
+    """
     with ExitStack() as stack:
         contest = Contest(bench, stack)
     frames = [frame.image for frame in sample_frames(contest.video, 4)]
-    precisions: tuple[Precision, ...] = ("fp32", "int8")
-    for precision, backend in product(precisions, ("onnxruntime", "openvino")):
-        files = bench.export("small", "onnx", precision), contest.our_file(precision)
+    files = bench.export("small", "onnx", "fp32"), contest.our_file("fp32")
+    for backend in ("onnxruntime", "openvino"):
         # Each one's seeded weights were fitted to frames of its own, and go wild on others.
         options: dict[str, Any] = {"threads": bench.threads, "backend": backend}
         with (
@@ -231,7 +233,7 @@ def small_preset(bench: Bench) -> Iterator[Row]:
             )
             sizes = {small.spec.preprocess.canvas, yolo.spec.preprocess.canvas}
             yield Row(
-                name=f"small / YOLO26n: frame to boxes, {precision}, {small.backend.name}",
+                name=f"small / YOLO26n: frame to boxes, FP32, {small.backend.name}",
                 ours_ms=ours_ms,
                 peer_ms=peer_ms,
                 target=(">=", 1),
