@@ -77,17 +77,22 @@ def _retinanet(backbone: Settings, *, width: int, depth: int, levels: int, lr: f
 def _small() -> Settings:
     """The most accurate model that is no slower than YOLO26n, with a longer recipe of its own."""
     backbone = {**_MOBILE, "model_name": "mobilenetv3_large_100.ra_in1k", "frozen_stages": 2}
-    crop = "train_dataloader.dataset.pipeline.0"
+    crop, jitter = (f"train_dataloader.dataset.pipeline.{step}" for step in (0, 2))
     changes = {
+        "model.bbox_head.loss_bbox.loss_weight": 2.5,
         "optim_wrapper.optimizer.type": "Muon",
+        "optim_wrapper.optimizer.weight_decay": 0.1,
         "optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult": 0.3,
-        "teacher.model_name": "vit_small_patch14_dinov2.lvd142m",
+        "teacher": {"model_name": "vit_small_patch14_dinov2.lvd142m", "loss_weight": 2.0},
         "train_cfg.max_epochs": 100,
         f"{crop}.size": [384, 384],
-        f"{crop}.scale_range": [0.6, 1.6],
-        f"{crop}.mosaic": 0.5,
-        f"{crop}.fade": 0.3,
+        f"{crop}.scale_range": [0.55, 1.9],
+        f"{crop}.mosaic": 0.8,
+        f"{crop}.fade": 0.2,
         f"{crop}.whole": 0.1,
+        f"{jitter}.brightness": 0.4,
+        f"{jitter}.saturation": 0.6,
+        f"{jitter}.hue": 0.04,
     }
     return with_options(_retinanet(backbone, width=48, depth=2, levels=4, lr=2e-3), changes)
 
