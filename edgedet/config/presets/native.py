@@ -75,7 +75,7 @@ def _retinanet(backbone: Settings, *, width: int, depth: int, levels: int, lr: f
 
 
 def _small() -> Settings:
-    """The most accurate model that is no slower than YOLO26n, with a longer recipe of its own."""
+    """About as fast as YOLO26n. At 64 channels its head would make it slower."""
     backbone = {**_MOBILE, "model_name": "mobilenetv3_large_100.ra_in1k", "frozen_stages": 2}
     crop, jitter = (f"train_dataloader.dataset.pipeline.{step}" for step in (0, 2))
     changes = {
