@@ -24,6 +24,12 @@ def selected_inputs(node: NodeProto) -> list[str]:
     return [node.input[0]] if is_nearest or is_pool or node.op_type in ("Split", "Slice") else []
 
 
+def rounding_step(index: GraphIndex, tensor: str) -> float:
+    """Return the scale to which a tensor has been rounded, or 0 if it has not."""
+    dequantise = index.made_by(tensor, "DequantizeLinear")
+    return float(index.array(dequantise.input[1])) if dequantise else 0.0
+
+
 def never_negative(index: GraphIndex, tensor: str) -> bool:
     """Whether a tensor is a ReLU's result, or only rearranges one."""
     while node := index.made_by(tensor, *_KEEPS_SIGN):

@@ -22,7 +22,7 @@ from edgedet.spec import ModelSpec, Preprocess
 
 _ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`, where the graph swaps channels.
 _CACHE = "openvino"
-_CACHE_FORMAT = 6  # Raise it when the same file compiles to another graph.
+_CACHE_FORMAT = 7  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from support.yolo_like import IN_FLOAT, SPEC, yolo_like_graph
 
 from edgedet.cli.main import main
-from edgedet.graph import openvino_int8
+from edgedet.graph import fitted_silu, openvino_int8
 from edgedet.graph.cpu_int8 import for_cpu
 from edgedet.graph.edit import GraphEditor, GraphIndex
 from edgedet.graph.half import to_float32
@@ -128,9 +128,8 @@ def test_the_cpu_form_equals_the_qdq_graph_and_moves_bytes(recipe):
 def test_the_openvino_form_stays_within_the_rounding(recipe):
     model = to_int8(GRAPH, SPEC, recipe)
     fast, plain = openvino_int8.for_openvino(model), to_float32(model)
-    assert kinds(fast).count("QuantizeLinear") == kinds(plain).count("QuantizeLinear") - 8
+    assert kinds(fast).count("DequantizeLinear") == kinds(plain).count("DequantizeLinear") - 8
     assert 0 < kinds(fast).count("Sigmoid") < kinds(plain).count("Sigmoid") / 2
-    assert GraphIndex(fast).readers["expand"][0].op_type == "Sigmoid"  # Its gains magnify errors.
     assert error(fast, run(GRAPH)) < 1.2 * error(plain, run(GRAPH))
 
 
@@ -140,29 +139,57 @@ def graph_of(op, shape):
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
 
 
-def test_the_polynomial_silu_keeps_its_stated_error():
-    x = np.r_[np.linspace(-30, 30, 60_001), -6e4, 1e3].astype(np.float32)
+def in_openvino(model, x):
+    if not openvino_installed() or openvino_compile.int8_saturates():
+        pytest.skip("needs OpenVINO and VNNI")
+    core, settings = load_openvino().Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    return core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)(x)[0]
+
+
+def exact_silu(x):
+    return x * (0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2))
+
+
+def rounded(op, tensor, step, name=""):
+    pair = op.constant(np.float32(step)), op.constant(np.int8(0))
+    return op("DequantizeLinear", op("QuantizeLinear", tensor, *pair), *pair, name=name)
+
+
+def test_the_fitted_silu_keeps_its_stated_error():
+    x = np.r_[np.linspace(-30, 30, 60_001), -6e4, -300, 100].astype(np.float32)
     op = GraphEditor(graph_of(GraphWriter(""), x.shape))
-    openvino_int8._write_silu(op, "x", "y")
-    exact = x * (0.5 + 0.5 * np.tanh(x.astype(np.float64) / 2))
-    assert np.abs(run(op.finish(), {"x": x}) - exact).max() <= openvino_int8.SILU_ERROR
+    op("Div", *fitted_silu._fraction(op, "x"), name="y")
+    assert np.abs(run(op.finish(), {"x": x}) - exact_silu(x)).max() <= fitted_silu.SILU_ERROR
+
+
+@pytest.mark.parametrize("library", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("step", [0.0005, 0.001, 0.002, 0.03, 0.09, 0.1, 2])
+def test_a_fitted_silu_rounds_and_saturates_as_int8_does(step, library):
+    """The channels' weights spread the inputs from far below both ends of int8 to far above."""
+    op, shape = GraphWriter(""), [1, 64, 16, 16]
+    gains = np.geomspace(0.001, 50, 64, dtype=np.float32)
+    unit = op.constant(np.eye(64, dtype=np.int8)[..., None, None])
+    summed = op("Conv", rounded(op, "x", 1), op("DequantizeLinear", unit, gains, axis=0))
+    rounded(op, op("Mul", summed, op("Sigmoid", summed)), step, name="y")
+    fast = openvino_int8.for_openvino(graph_of(op, shape))
+    assert ("Sigmoid" in kinds(fast)) == (step < 10 * fitted_silu.SILU_ERROR)
+
+    x = np.broadcast_to(np.arange(-128, 128, dtype=np.float32).reshape(16, 16), shape).copy()
+    found = in_openvino(fast, x) if library == "openvino" else run(fast, {"x": x})
+    steps = (exact_silu(x * gains[:, None, None]) / step).clip(-128, 127)
+    assert np.abs(found / step - steps).max() <= 0.5 + fitted_silu.SILU_ERROR / step
+    assert steps.max() == 127
 
 
 def test_in_openvino_a_relu_starts_from_0_and_still_stops_at_127():
-    if not openvino_installed() or openvino_compile.int8_saturates():
-        pytest.skip("needs OpenVINO and VNNI")
     op, shape = GraphWriter(""), [1, 16, 4, 4]
-    pair = op.constant(np.float32(0.5)), op.constant(np.int8(0))
-    rounded = op("DequantizeLinear", op("QuantizeLinear", op("Relu", "x"), *pair), *pair)
-    unit = op.constant(np.eye(16, dtype=np.int8)[..., None, None])
-    op("Conv", rounded, op("DequantizeLinear", unit, np.float32(1)), name="y")
+    unit = op("DequantizeLinear", op.constant(np.eye(16, dtype=np.int8)[..., None, None]), 1.0)
+    op("Conv", rounded(op, op("Relu", "x"), 0.5), unit, name="y")
     fast = openvino_int8.for_openvino(graph_of(op, shape))
     (quantise,) = (node for node in fast.graph.node if node.op_type == "QuantizeLinear")
     assert GraphIndex(fast).array(quantise.input[2]) == 0
-    core, x = load_openvino().Core(), np.arange(-100, 156, dtype=np.float32).reshape(shape)
-    settings = {"INFERENCE_PRECISION_HINT": "f32"}
-    found = core.compile_model(core.read_model(fast.SerializeToString()), "CPU", settings)(x)[0]
-    np.testing.assert_array_equal(found, x.clip(0, 63.5))
+    x = np.arange(-100, 156, dtype=np.float32).reshape(shape)
+    np.testing.assert_array_equal(in_openvino(fast, x), x.clip(0, 63.5))
 
 
 @pytest.mark.parametrize("attention", [False, True])
