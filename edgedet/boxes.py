@@ -12,6 +12,7 @@ from edgedet.spec import Coder, Level
 # NMS settles this many candidates at a time, which bounds its memory and the work past its limit.
 _BLOCK = 192
 _KEPT_BLOCK = 1024
+_IS_EARLIER = ~np.tri(_BLOCK, dtype=bool)  # Whether the row comes before the column.
 
 
 def grid_anchors(levels: Sequence[Level]) -> np.ndarray:
@@ -28,14 +29,18 @@ def grid_anchors(levels: Sequence[Level]) -> np.ndarray:
 
 def apply_deltas(coder: Coder, anchors: np.ndarray, deltas: np.ndarray) -> np.ndarray:
     """Return the boxes that (N, 4) `deltas` make of `anchors`, not clipped."""
-    deltas = deltas * np.array(coder.stds, np.float32) + np.array(coder.means, np.float32)
-    size = anchors[:, 2:] - anchors[:, :2]
+    if (coder.stds, coder.means) != (Coder.stds, Coder.means):  # The defaults change nothing.
+        deltas = deltas * np.array(coder.stds, np.float32) + np.array(coder.means, np.float32)
+    low, high = anchors[:, :2], anchors[:, 2:]
+    size = high - low
     shift = deltas[:, :2] * size
     if coder.max_shift is not None:
         shift = shift.clip(-coder.max_shift, coder.max_shift)
-    limit = coder.max_log_scale
-    half = size * np.exp(deltas[:, 2:].clip(-limit if coder.limit_shrink else None, limit)) * 0.5
-    centre = (anchors[:, :2] + anchors[:, 2:]) * 0.5 + shift
+    log_scale = np.minimum(deltas[:, 2:], coder.max_log_scale)
+    if coder.limit_shrink:
+        log_scale = np.maximum(log_scale, -coder.max_log_scale)
+    half = size * np.exp(log_scale) * 0.5
+    centre = (low + high) * 0.5 + shift
     return np.concatenate([centre - half, centre + half], axis=1)
 
 
@@ -59,28 +64,34 @@ def nms(boxes: np.ndarray, groups: np.ndarray, iou_thr: float, limit: int) -> np
         iou_thr: A kept box suppresses the later ones whose IoU with it is above this.
     """
 
-    def overlapping(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def overlapping(rows: np.ndarray | slice, columns: np.ndarray | slice) -> np.ndarray:
         same = groups[rows, None] == groups[columns]
         return same & (pairwise_iou(boxes[rows], boxes[columns]) > iou_thr)
 
     if len(boxes) <= 1:
         return np.arange(min(len(boxes), limit))
-    kept = np.empty(0, np.intp)
-    for start in range(0, len(boxes), _BLOCK):
+    kept = _survivors(overlapping(np.s_[:_BLOCK], np.s_[:_BLOCK]))
+    for start in range(_BLOCK, len(boxes), _BLOCK):
+        if len(kept) >= limit:
+            break
         block = np.arange(start, min(start + _BLOCK, len(boxes)))
         rivals = kept[np.isin(groups[kept], groups[block])] if len(kept) > _BLOCK else kept
         for first in range(0, len(rivals), _KEPT_BLOCK):
             block = block[~overlapping(rivals[first : first + _KEPT_BLOCK], block).any(axis=0)]
-        # A box lives if no living, better box overlaps it. Each pass settles at least one more
-        # box for good, and a few passes usually settle all of them.
-        beats = overlapping(block, block) & (block[:, None] < block)
-        alive = np.ones(len(block), bool)
-        while ((survivors := ~beats[alive].any(axis=0)) != alive).any():
-            alive = survivors
-        kept = np.concatenate([kept, block[alive]])
-        if len(kept) >= limit:
-            break
+        kept = np.concatenate([kept, block[_survivors(overlapping(block, block))]])
     return kept[:limit]
+
+
+def _survivors(overlaps: np.ndarray) -> np.ndarray:
+    """Return the boxes that no surviving, earlier box overlaps, given (N, N) marks of overlap.
+
+    Each pass settles at least one more box for good, and a few passes usually settle all of them.
+    """
+    beats = overlaps & _IS_EARLIER[: len(overlaps), : len(overlaps)]
+    beaten = beats.any(axis=0)
+    while (again := beats[~beaten].any(axis=0)).tobytes() != beaten.tobytes():
+        beaten = again
+    return (~beaten).nonzero()[0]
 
 
 def logit_floor(score: float) -> float:

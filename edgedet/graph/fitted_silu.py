@@ -39,6 +39,12 @@ def with_fitted_silus(model: ModelProto) -> ModelProto:
             op("Div", *_fraction(op, before_silu[node.output[0]]), name=node.output[0])
         elif node.op_type == "QuantizeLinear" and node.input[0] in before_silu:
             _write_rounded(op, before_silu[node.input[0]], node)
+        elif node.op_type == "QuantizeLinear" and (add := index.made_by(node.input[0], "Add")):
+            other, silu = sorted(add.input, key=before_silu.__contains__)
+            if silu in before_silu:
+                _write_rounded_sum(op, before_silu[silu], other, node)
+            else:
+                op.keep(node)
         else:
             op.keep(node)
     return op.finish()
@@ -65,6 +71,15 @@ def _write_rounded(op: GraphEditor, x: str, quantise: NodeProto) -> None:
     if _LOWEST_SILU / step < -zero:
         steps = op("Max", steps, -zero)
     op("Cast", op("Add", steps, zero + 0.5), to=TensorProto.UINT8, name=quantise.output[0])
+
+
+def _write_rounded_sum(op: GraphEditor, x: str, other: str, quantise: NodeProto) -> None:
+    """The same for the Q of `silu(x) + other`."""
+    step, zero = (float(op.index.array(name)) for name in quantise.input[1:])
+    rest = op("Add", op("Mul", other, 1 / step), zero + 0.5)
+    steps = op("Add", op("Div", *_fraction(op, x, unit=step)), rest)
+    steps = op("Min", op("Max", steps, 0.0), zero + _TOP_STEP)
+    op("Cast", steps, to=TensorProto.UINT8, name=quantise.output[0])
 
 
 def _fraction(

@@ -9,6 +9,8 @@ Split parts wrongly.
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
@@ -21,7 +23,7 @@ from edgedet.graph.patterns import never_negative, rounding_step, selected_input
 def for_openvino(model: ModelProto) -> ModelProto:
     """Return a copy of a Q/DQ graph, with FP32 in place of FP16."""
     unsigned = _with_unsigned_activations(to_float32(model))
-    return _without_repeated_rounding(with_fitted_silus(unsigned))
+    return _with_fewer_copies(_without_repeated_rounding(with_fitted_silus(unsigned)))
 
 
 def reverse_input_channels(model: ModelProto) -> bool:
@@ -61,6 +63,38 @@ def _without_repeated_rounding(model: ModelProto) -> ModelProto:
             unrounded |= {reader.output[0]: node.input[0] for reader in readers}
         op.keep(node, [unrounded.get(name, name) for name in node.input])
     return op.finish()
+
+
+def _with_fewer_copies(model: ModelProto) -> ModelProto:
+    """Let a Concat of all a Split's parts read the whole, and slice only what others read.
+
+    With channels last, each part is copied pixel by pixel, both out of a tensor and into one.
+    """
+    op = GraphEditor(model, "whole/")
+    index = op.index
+    for node in model.graph.node:
+        if node.op_type == "Concat" and (split := _split_at_start(index, node)):
+            op.keep(node, [split.input[0], *node.input[len(split.output) :]])
+        elif node.op_type == "Split" and any(
+            reader.op_type == "Concat" and _split_at_start(index, reader) is node
+            for reader in index.readers[node.output[0]]
+        ):
+            ends = np.cumsum([0, *(index.shape(part)[1] for part in node.output)]).tolist()
+            for part, (start, end) in zip(node.output, pairwise(ends), strict=True):
+                op("Slice", node.input[0], [start], [end], [1], name=part)
+        else:
+            op.keep(node)
+    return op.finish()
+
+
+def _split_at_start(index: GraphIndex, concat: NodeProto) -> NodeProto | None:
+    """Return the Split of rounded channels whose parts, in order, are a Concat's first inputs."""
+    split = index.made_by(concat.input[0], "Split")
+    if split is None or concat.input[: len(split.output)] != split.output[:]:
+        return None
+    on_channels = attributes(split).get("axis") == attributes(concat)["axis"] == 1
+    is_known = all(len(shape) == 4 and shape[1] for shape in map(index.shape, split.output))
+    return split if on_channels and is_known and rounding_step(index, split.input[0]) else None
 
 
 def _with_unsigned_activations(model: ModelProto) -> ModelProto:

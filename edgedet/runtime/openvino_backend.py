@@ -21,6 +21,7 @@ from edgedet.runtime.letterbox import resized_bgr
 from edgedet.runtime.openvino_compile import (
     compile_file,
     int8_saturates,
+    padding_color,
     passes_once,
     takes_bytes,
 )
@@ -93,30 +94,38 @@ class OpenVinoBackend(CpuBackend):
         self._inside: np.ndarray | None = None
         if takes_bytes(self.spec.preprocess):
             shape = (self.spec.batch, *self.spec.preprocess.canvas, 3)
-            row = inputs["inside"].shape[2]
+            row = shape[2] * 3
             margin = (inputs["pixels"].shape[2] - row) // 2
             self._images = inputs["pixels"][..., margin : margin + row].reshape(shape)
-            self._inside = inputs["inside"].reshape(shape)
+            self._inside = inputs["inside"].reshape(shape) if "inside" in inputs else None
         else:
             self._images = inputs["images"]
-        self._sizes: dict[int, tuple[int, int]] = {}  # Of the last image in each slot.
+        # For each slot, the size of its last image, and the part that such an image fills.
+        self._areas: dict[int, tuple[tuple[int, int], np.ndarray]] = {}
 
     def _load(self, images: Sequence[Any]) -> None:
-        if self._inside is None:
+        if not takes_bytes(self.spec.preprocess):
             super()._load(images)
             return
-        preprocess = self.spec.preprocess
         for slot, image in enumerate(images):
             size = image.shape[:2]
-            resized = resized_bgr(image, preprocess)
-            top, left = preprocess.offset(*size)
-            area = np.s_[top : top + resized.shape[0], left : left + resized.shape[1]]
-            self._images[slot][area] = resized
-            if self._sizes.get(slot) != size:
-                self._inside[slot] = 0
-                self._inside[slot][area] = 1
-                self._geometry[slot] = preprocess.geometry(*size)
-                self._sizes[slot] = size
+            if slot not in self._areas or self._areas[slot][0] != size:
+                self._areas[slot] = size, self._pad(slot, *size)
+            self._areas[slot][1][:] = resized_bgr(image, self.spec.preprocess)
+
+    def _pad(self, slot: int, height: int, width: int) -> np.ndarray:
+        """Prepare a slot for images of one size, and return the part of it that they fill."""
+        preprocess = self.spec.preprocess
+        top, left = preprocess.offset(height, width)
+        rows, columns = preprocess.resized(height, width)
+        area = np.s_[slot, top : top + rows, left : left + columns]
+        self._geometry[slot] = preprocess.geometry(height, width)
+        if self._inside is not None:
+            self._inside[slot] = 0
+            self._inside[area] = 1
+        elif (color := padding_color(preprocess)) is not None:
+            self._images[slot] = np.tile(color, (preprocess.canvas[1], 1))
+        return self._images[area]
 
     def _forward(self) -> Sequence[np.ndarray]:
         try:
@@ -156,4 +165,5 @@ class OpenVinoBackend(CpuBackend):
 
     def close(self) -> None:
         super().close()
+        self._areas = {}
         self._request, self._inside, self._geometry = None, None, np.empty(0, np.float32)

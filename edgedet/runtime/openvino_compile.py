@@ -21,6 +21,7 @@ from edgedet.openvino_setup import load_openvino
 from edgedet.spec import ModelSpec, Preprocess
 
 _ROW_MARGIN = 2  # Spare bytes at each end of a row of `pixels`, where the graph swaps channels.
+_WHOLE_LEVEL = 1e-5  # A level this near to a whole number differs by float32's rounding at most.
 _CACHE = "openvino"
 _CACHE_FORMAT = 7  # Raise it when the same file compiles to another graph.
 _CACHE_BYTES = 1 << 30  # An entry holds a model's weights. Beyond this, the oldest go.
@@ -42,14 +43,23 @@ def takes_bytes(preprocess: Preprocess) -> bool:
     return preprocess.resample != "torch"
 
 
+def padding_color(preprocess: Preprocess) -> np.ndarray | None:
+    """Return the BGR bytes that are normalised to the padding's values, if there are any."""
+    levels = np.multiply(preprocess.pad, preprocess.std) + preprocess.mean
+    color = levels.round().clip(0, 255)
+    if np.abs(color - levels).max() > _WHOLE_LEVEL:
+        return None
+    return color.astype(np.uint8)[:: -1 if preprocess.rgb else 1]
+
+
 def compile_file(
     path: Path, spec: ModelSpec, *, threads: int, streams: int = 1, timed: bool = False
 ) -> Any:
     """Return OpenVINO's `CompiledModel` of a file. It computes in FP32, and in INT8 where told to.
 
-    If `takes_bytes`, the input `images` gives way to two of uint8: `pixels`, (B, H, W * 3) BGR
-    with as many spare bytes before each row as after it, and `inside`, (B, H, W * 3), which is 1 on
-    the image and 0 on its padding.
+    If `takes_bytes`, the input `images` gives way to `pixels`, (B, H, W * 3) uint8 BGR with as
+    many spare bytes before each row as after it. Its padding must have the `padding_color`. Where
+    there is none, `inside`, (B, H, W * 3) uint8, must be 1 on the image and 0 on its padding.
 
     Args:
         threads: For all streams together. 0 leaves the number to OpenVINO.
@@ -161,7 +171,7 @@ def _with_byte_input(model: Any, spec: ModelSpec) -> Any:
         raise RuntimeError("its input does not match its spec")
     row, margin = width * 3, _ROW_MARGIN if preprocess.rgb else 0
     pixels = op.parameter([spec.batch, height, row + 2 * margin], np.uint8, name="pixels")
-    inside = op.parameter([spec.batch, height, row], np.uint8, name="inside")
+    inputs = [pixels]
 
     def shifted(by: int) -> Any:
         start = margin + by
@@ -176,19 +186,21 @@ def _with_byte_input(model: Any, spec: ModelSpec) -> Any:
         values = op.add(values, op.multiply(shifted(2), each_pixel((1, 0, 0))))
         values = op.add(values, op.multiply(shifted(-2), each_pixel((0, 0, 1))))
     values = op.divide(op.subtract(values, each_pixel(preprocess.mean)), each_pixel(preprocess.std))
-    mask = op.convert(inside, "f32")
-    values = op.multiply(values, mask)
-    if any(preprocess.pad):
-        outside = op.subtract(np.float32(1), mask)
-        values = op.add(values, op.multiply(outside, each_pixel(preprocess.pad)))
+    if padding_color(preprocess) is None:
+        inputs.append(op.parameter([spec.batch, height, row], np.uint8, name="inside"))
+        mask = op.convert(inputs[-1], "f32")
+        values = op.multiply(values, mask)
+        if any(preprocess.pad):
+            outside = op.subtract(np.float32(1), mask)
+            values = op.add(values, op.multiply(outside, each_pixel(preprocess.pad)))
     values = op.reshape(values, [spec.batch, height, width, 3], special_zero=False)
     padded = op.transpose(values, [0, 3, 1, 2])
     for reader in images.output(0).get_target_inputs():
         reader.replace_source_output(padded.output(0))
-    for parameter in (pixels, inside):
+    for parameter in inputs:
         parameter.output(0).set_names({parameter.friendly_name})
     others = [parameter for parameter in model.get_parameters() if parameter.name != images.name]
-    return openvino.Model(model.get_results(), [pixels, inside, *others])
+    return openvino.Model(model.get_results(), [*inputs, *others])
 
 
 def _trim_cache() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from edgedet.spec import Decode
 
 # With this many times `nms_pre` values above the threshold, a sample of them raises it first.
 _CROWDED = 64
+# Picks each (y, x) pair of an image's geometry as x, y, x, y.
+_AS_CORNERS = np.array([[1, 0, 1, 0], [3, 2, 3, 2], [5, 4, 5, 4]])
 
 
 class Candidates(NamedTuple):
@@ -32,6 +34,7 @@ class Postprocessor:
     def __init__(self, decode: Decode) -> None:
         self.decode = decode
         self._anchors = grid_anchors(decode.levels) if decode.levels else None
+        self._starts = (0, *accumulate(decode.level_rows)) if decode.level_rows else ()
         threshold = decode.selection.score_thr
         self._floor = logit_floor(threshold) if decode.scores == "logits" else threshold
 
@@ -52,36 +55,40 @@ class Postprocessor:
     ) -> Candidates:
         """Threshold the scores, then decode only the pairs that passed."""
         decode, selection = self.decode, self.decode.selection
-        starts = np.cumsum([0, *(decode.level_rows or [len(outputs[0])])])
+        starts = self._starts or (0, len(outputs[0]))
         index, scores = self._choose(outputs[0], starts)
-        rows, labels = np.divmod(index, decode.num_classes)
         if decode.centerness:
-            scores = scores * _sigmoid(outputs[2].reshape(-1)[rows])
+            scores = scores * _sigmoid(outputs[2].take(index // decode.num_classes))
+        order = (-scores).argsort(kind="stable")
+        index, scores = index[order], scores[order]
+        rows, labels = np.divmod(index, decode.num_classes)
 
-        boxes = outputs[1].reshape(-1, 4)[index if decode.class_deltas else rows].astype(np.float32)
+        boxes = _rows(outputs[1], index if decode.class_deltas else rows)
         if decode.coder is not None:
-            anchors = (outputs[2] if self._anchors is None else self._anchors)[rows]
-            boxes = apply_deltas(decode.coder, anchors.astype(np.float32), boxes)
-        height, width, scale_y, scale_x, *offset = geometry
+            anchors = _rows(outputs[2] if self._anchors is None else self._anchors, rows)
+            boxes = apply_deltas(decode.coder, anchors, boxes)
+        geometry = np.asarray(geometry, np.float32)
+        limits, scales, *offset = geometry[_AS_CORNERS[: len(geometry) // 2]]
         if offset:
-            top, left = offset
-            boxes -= np.array([left, top] * 2, np.float32)
-        scales = np.array([scale_x, scale_y] * 2, np.float32)
-        clipped = boxes.clip(0, np.array([width, height] * 2, np.float32)) / scales
+            boxes -= offset[0]
+        clipped = np.minimum(np.maximum(boxes, 0), limits) / scales
         boxes = clipped if decode.clip == "before_nms" else boxes / scales
         reported = boxes if decode.clip == "never" else clipped
 
-        valid = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
-        if selection.min_size is not None:
-            valid &= (boxes[:, 2:] - boxes[:, :2] > selection.min_size).all(axis=1)
-        order = np.flatnonzero(valid)
-        order = order[np.argsort(-scores[order], kind="stable")]
-        labels = labels[order].astype(np.int32)
+        labels = labels.astype(np.int32)
         if selection.nms_group == "level":
-            groups = np.searchsorted(starts, rows[order], side="right")
+            groups = np.searchsorted(starts, rows, side="right")
         else:
-            groups = labels if selection.nms_group == "class" else np.zeros_like(labels)
-        return Candidates(boxes[order], scores[order], labels, groups, reported[order])
+            groups = labels if selection.nms_group == "class" else np.zeros(len(rows), np.int32)
+        found = Candidates(boxes, scores, labels, groups, reported)
+        checks = [np.isfinite(boxes), np.isfinite(scores[:, None])]
+        if selection.min_size is not None:
+            checks.append(boxes[:, 2:] - boxes[:, :2] > selection.min_size)
+        passed = np.concatenate(checks, axis=1)
+        if np.count_nonzero(passed) == passed.size:
+            return found
+        valid = passed.all(axis=1)
+        return Candidates(*(column[valid] for column in found))
 
     def suppress(self, found: Candidates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the boxes, scores and labels that NMS, if it runs, and `max_per_img` leave."""
@@ -90,9 +97,9 @@ class Postprocessor:
             kept = nms(found.boxes, found.groups, selection.iou_thr, selection.max_per_img)
         else:
             kept = np.arange(min(len(found.scores), selection.max_per_img))
-        return found.reported[kept], found.scores[kept], found.labels[kept]
+        return found.reported.take(kept, axis=0), found.scores[kept], found.labels[kept]
 
-    def _choose(self, values: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _choose(self, values: np.ndarray, starts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Return the rising `row * classes + class` of the chosen pairs, and their scores.
 
         Args:
@@ -105,7 +112,7 @@ class Postprocessor:
         if selection.nms_pre is None or np.count_nonzero(passed) <= selection.nms_pre:
             return self._scored(values, self._shortlist(values, passed))  # No level is cut.
         chosen = []
-        for start, end in pairwise(starts.tolist()):
+        for start, end in pairwise(starts):
             level = values[start:end]
             shortlist = self._shortlist(level, self._thinned(level, passed[start:end]))
             index, scores = self._scored(level, shortlist)
@@ -149,6 +156,11 @@ class Postprocessor:
                 lowest = float(np.partition(sample, -limit)[-limit])
                 return _may_exceed(level, logit_floor(lowest))
         return passed
+
+
+def _rows(boxes: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Return a float32 copy of some boxes. For a few, `take` is twice as fast as indexing."""
+    return boxes.reshape(-1, 4).take(index, axis=0).astype(np.float32, copy=False)
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -133,6 +133,15 @@ def test_the_openvino_form_stays_within_the_rounding(recipe):
     assert error(fast, run(GRAPH)) < 1.2 * error(plain, run(GRAPH))
 
 
+def test_in_openvino_a_concat_reads_the_whole_that_was_split(recipe):
+    model = to_int8(GRAPH, SPEC, recipe)
+    fast = openvino_int8.for_openvino(model)
+    index = GraphIndex(fast)
+    (part,) = (node for node in fast.graph.node if node.name.startswith("whole/"))
+    assert "Split" in kinds(model) and "Split" not in kinds(fast)
+    assert sorted(node.op_type for node in index.readers[part.input[0]]) == ["Concat", "Slice"]
+
+
 def graph_of(op, shape):
     ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in "xy"]
     graph = helper.make_graph(op.nodes, "test", *ends, op.constants)
@@ -164,19 +173,22 @@ def test_the_fitted_silu_keeps_its_stated_error():
 
 @pytest.mark.parametrize("library", ["onnxruntime", "openvino"])
 @pytest.mark.parametrize("step", [0.0005, 0.001, 0.002, 0.03, 0.09, 0.1, 2])
-def test_a_fitted_silu_rounds_and_saturates_as_int8_does(step, library):
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_fitted_silu_rounds_and_saturates_as_int8_does(residual, step, library):
     """The channels' weights spread the inputs from far below both ends of int8 to far above."""
     op, shape = GraphWriter(""), [1, 64, 16, 16]
     gains = np.geomspace(0.001, 50, 64, dtype=np.float32)
     unit = op.constant(np.eye(64, dtype=np.int8)[..., None, None])
-    summed = op("Conv", rounded(op, "x", 1), op("DequantizeLinear", unit, gains, axis=0))
-    rounded(op, op("Mul", summed, op("Sigmoid", summed)), step, name="y")
+    given = rounded(op, "x", 1)
+    summed = op("Conv", given, op("DequantizeLinear", unit, gains, axis=0))
+    silu = op("Mul", summed, op("Sigmoid", summed))
+    rounded(op, op("Add", given, silu) if residual else silu, step, name="y")
     fast = openvino_int8.for_openvino(graph_of(op, shape))
     assert ("Sigmoid" in kinds(fast)) == (step < 10 * fitted_silu.SILU_ERROR)
 
     x = np.broadcast_to(np.arange(-128, 128, dtype=np.float32).reshape(16, 16), shape).copy()
     found = in_openvino(fast, x) if library == "openvino" else run(fast, {"x": x})
-    steps = (exact_silu(x * gains[:, None, None]) / step).clip(-128, 127)
+    steps = ((exact_silu(x * gains[:, None, None]) + residual * x) / step).clip(-128, 127)
     assert np.abs(found / step - steps).max() <= 0.5 + fitted_silu.SILU_ERROR / step
     assert steps.max() == 127
 

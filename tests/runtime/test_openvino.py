@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not (is_x86() and openvino_installed()), reason=
 STORED = Path(__file__).parents[1] / "stored"
 SCENE = Scene(0).frame()[0]
 IMAGES = [SCENE, SCENE[:, :150], SCENE[:90], SCENE[::-1]]  # Each leaves other padding.
+BYTE_PADDING = {"mean": (120.0, 115.0, 100.0), "std": (50.0, 60.0, 55.0), "pad": (2.0, 0.5, -1.0)}
 
 
 @pytest.fixture(autouse=True)
@@ -57,11 +58,27 @@ def changed(folder, **preprocess):
 
 @pytest.mark.parametrize(
     "preprocess",
-    [{}, {"rgb": False, "padding": "centred", "pad": (0.5, -1.0, 2.0)}, {"resample": "torch"}],
+    [
+        {},
+        {"rgb": False, "padding": "centred", "pad": (0.5, -1.0, 2.0)},
+        {"resample": "torch"},
+        BYTE_PADDING,
+    ],
     ids=str,
 )
 def test_it_gives_onnx_runtimes_boxes(preprocess, tmp_path):
     assert_both_agree(changed(tmp_path, **preprocess))
+
+
+def test_padding_is_a_colour_only_where_whole_levels_give_it():
+    def color(**changes):
+        return openvino_compile.padding_color(replace(read_spec(EXPORTED).preprocess, **changes))
+
+    assert color(**BYTE_PADDING).tolist() == [45, 145, 220]
+    assert color(**BYTE_PADDING, rgb=False).tolist() == [220, 145, 45]
+    assert color(mean=(0.0,) * 3, std=(255.0,) * 3, pad=(114 / 255,) * 3).tolist() == [114] * 3
+    assert color() is None
+    assert color(**{**BYTE_PADDING, "pad": (3.0, 0.0, 0.0)}) is None  # Red would be 270.
 
 
 def test_a_cached_nms_node_does_not_keep_an_earlier_threshold(tmp_path):
