@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
@@ -28,6 +29,7 @@ JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 # One JPEG's end, and any padding, right before another's start.
 _JPEG_JOINT = re.compile(rb"\xff\xd9[\x00\xff\r\n]{0,4096}?(?=\xff\xd8\xff)")
+_HAS_SIMPLEJPEG = find_spec("simplejpeg") is not None  # Only where it has wheels.
 _BAND_PIXELS = 1 << 16
 _MAX_PREVIEWS = 8  # Small JPEGs that may come before the end of the first frame.
 _WHITE_LEVELS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
@@ -35,16 +37,9 @@ _ENOUGH_CONTRAST = 0.8  # Samples that span less of their white level than this 
 _OUTLIERS = 1e-4  # The share of samples, at each end, that may be dead or hot pixels.
 _PREVIEW_OR_MASK = 0b101  # In a TIFF page's NewSubfileType.
 
-# What turns an image upright, for the EXIF orientations 2 to 8.
-_TURNS = (
-    "FLIP_LEFT_RIGHT",
-    "ROTATE_180",
-    "FLIP_TOP_BOTTOM",
-    "TRANSPOSE",
-    "ROTATE_270",
-    "TRANSVERSE",
-    "ROTATE_90",
-)
+# For the EXIF orientations 2 to 8, the steps through the stored rows and columns.
+_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 5: (1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
+_TURNED_ROWS = 256  # Turned into columns at a time, so that they stay in the cache.
 _SAVING: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95},
     "PNG": {"compress_level": 1},
@@ -150,32 +145,32 @@ def write_image(path: PathLike, image: np.ndarray) -> None:
     name = writable_format(Path(path).suffix.lower())
     if name is None:
         raise EdgedetError(f"Cannot write {path} in that format. End the name with .png or .jpg.")
+    size = image.shape[1], image.shape[0]
+    picture = Image.frombytes("RGB", size, np.ascontiguousarray(image).data, "raw", "BGR")
     with atomic_write(path) as temporary:
-        _picture(image, "BGR").save(temporary, name, **_SAVING.get(name, {}))
+        picture.save(temporary, name, **_SAVING.get(name, {}))
 
 
 def orient(image: np.ndarray, orientation: int) -> np.ndarray:
     """Return `image` as it is meant to be seen, given its EXIF orientation from 1 to 8."""
     if orientation == 1:
         return image
-    return _pixels(_turned(_picture(image, "RGB"), orientation), "RGB")
+    down, across = _STEPS[orientation]
+    pixels = np.ascontiguousarray(image).view("V3")[::down, ::across, 0]  # One item each.
+    if orientation < 5:
+        return pixels.copy()[..., None].view(np.uint8)
+    upright = np.empty(pixels.shape[::-1], pixels.dtype)
+    for top in range(0, len(pixels), _TURNED_ROWS):
+        upright[:, top : top + _TURNED_ROWS] = pixels[top : top + _TURNED_ROWS].T
+    return upright[..., None].view(np.uint8)
 
 
-def _turned(image: Image.Image, orientation: int) -> Image.Image:
-    return image if orientation == 1 else image.transpose(Image.Transpose[_TURNS[orientation - 2]])
-
-
-def _picture(pixels: np.ndarray, order: str) -> Image.Image:
-    size = pixels.shape[1], pixels.shape[0]
-    return Image.frombytes("RGB", size, np.ascontiguousarray(pixels).data, "raw", order)
-
-
-def _pixels(image: Image.Image, order: str) -> np.ndarray:
+def _bgr(image: Image.Image) -> np.ndarray:
     """Copy in bands that fit the cache. Pillow's own way copies the whole image three times."""
     width, height = image.size
     pixels, rows = np.empty((height, width, 3), np.uint8), max(_BAND_PIXELS // width, 1)
     for top in range(0, height, rows):
-        band = image.crop((0, top, width, min(top + rows, height))).tobytes("raw", order)
+        band = image.crop((0, top, width, min(top + rows, height))).tobytes("raw", "BGR")
         pixels[top : top + rows] = np.frombuffer(band, np.uint8).reshape(-1, width, 3)
     return pixels
 
@@ -236,6 +231,11 @@ def _pages(image: Image.Image) -> Iterator[Image.Image]:
 
 def _decode(image: Image.Image, data: bytes) -> np.ndarray:
     """Return the current page as upright BGR. `data` is the file, if that page is its first."""
+    pixels = _stored_pixels(image, data)
+    return orient(pixels, _orientation(image, io.BytesIO(data)))
+
+
+def _stored_pixels(image: Image.Image, data: bytes) -> np.ndarray:
     # Pillow keeps only the high byte of 16-bit colour, which is black for a 10-bit sensor.
     layout = str(getattr(image, "tile", ""))
     is_deep_colour = image.mode in ("RGB", "RGBA") and re.search(";16[BLN]|, 65535", layout)
@@ -246,10 +246,16 @@ def _decode(image: Image.Image, data: bytes) -> np.ndarray:
         with suppress(av.FFmpegError):  # It lacks some of TIFF's layouts.
             for frame in codec.decode(av.Packet(data)):
                 colours = to_8_bits(frame.to_ndarray(format="rgb48le"))
-                turn = _orientation(image, io.BytesIO(data))
-                return _pixels(_turned(Image.fromarray(colours), turn), "BGR")
+                return np.ascontiguousarray(colours[..., ::-1])
+    # libjpeg's same bytes, with no copy. A damaged file is left for Pillow to judge.
+    if data.startswith(JPEG_START) and image.mode in ("RGB", "L") and _HAS_SIMPLEJPEG:
+        import simplejpeg
+
+        room = np.empty((image.height, image.width, 3), np.uint8)  # This size has been checked.
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(data, "BGR", buffer=room)
     image.load()  # This turns a TIFF upright, and clears its orientation.
-    return _pixels(_turned(_to_rgb(image), _orientation(image, io.BytesIO(data))), "BGR")
+    return _bgr(_to_rgb(image))
 
 
 def _orientation(image: Image.Image, file: IO[bytes]) -> int:

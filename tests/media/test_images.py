@@ -12,7 +12,8 @@ from PIL import ExifTags, Image, ImageOps
 from support.toy import BLUE, RED, toy_scene
 
 from edgedet.errors import EdgedetError
-from edgedet.media.images import image_size, list_folder, read_image, write_image
+from edgedet.media import images
+from edgedet.media.images import image_size, list_folder, orient, read_image, write_image
 
 BGR = toy_scene(40, 100, [(0, 0, 32, 16), (64, 16, 96, 32)], [RED, BLUE])
 PICTURE = Image.fromarray(BGR[..., ::-1].copy())
@@ -30,6 +31,41 @@ def test_exif_orientation_is_applied(suffix, orientation):
     PICTURE.save(path, exif=turned.getexif(), **({} if suffix == "tif" else {"quality": 98}))
     assert difference(read_image(path), upright) < 4
     assert image_size(path) == upright.shape[:2]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("size", [(1, 1), (1, 7), (600, 1), (515, 70)])
+def test_turning_gives_pillows_pixels(size, orientation):
+    stored = np.random.default_rng(0).integers(0, 256, (*size, 4), np.uint8)[..., :3]
+    picture = Image.fromarray(stored)
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    upright = orient(stored, orientation)
+    np.testing.assert_array_equal(upright, ImageOps.exif_transpose(picture), strict=True)
+    assert orientation == 1 or upright.flags.c_contiguous
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"subsampling": kind} for kind in ("4:4:4", "4:2:2", "4:2:0")),
+        {"progressive": True},
+        {"keep_rgb": True},
+        {"mode": "L"},
+        {"mode": "CMYK"},
+    ],
+    ids=str,
+)
+def test_a_jpeg_has_the_same_bytes_from_either_library(options, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (45, 67, 3), np.uint8)
+    mode = options.get("mode", "RGB")
+    Image.fromarray(noise).convert(mode).save("a.jpg", **options)
+    with monkeypatch.context() as patch:
+        if mode != "CMYK":
+            patch.setattr(images, "_bgr", None)  # Pillow must not be what decodes it.
+        fast = read_image("a.jpg")
+    monkeypatch.setattr(images, "_HAS_SIMPLEJPEG", False)
+    np.testing.assert_array_equal(fast, read_image("a.jpg"), strict=True)
+    assert fast.flags.writeable and fast.flags.c_contiguous
 
 
 def png_chunk(kind, data):
