@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgedet.yuv import Pixels, YuvImage, add_spare_byte, as_bgr, as_slice, drop_spare_byte
+from edgedet.yuv import Pixels, Rows, YuvImage, add_spare_byte, as_bgr, as_slice, drop_spare_byte
 
 TAP = np.dtype([("cells", np.int32, 2), ("weights", np.float32, 2)])
 _BAND_VALUES = 1 << 15  # Blended at a time, so that their arrays stay in the cache.
@@ -52,12 +52,13 @@ def fill_pillow_taps(taps: np.ndarray, source: int) -> None:
 class _Plan(NamedTuple):
     """The taps from one size to another. An axis whose second weights are all 0 has one tap."""
 
-    source_rows: np.ndarray  # Those that are read, in order.
+    source_rows: Rows  # Those that are read, in order.
     rows: np.ndarray  # (taps, height): places in `source_rows`.
     columns: np.ndarray  # (taps, width)
     row_weights: np.ndarray  # (taps, height, 1)
     column_weights: np.ndarray  # (taps, width * 4): one for each byte of a row.
-    picks: bool  # Each output pixel is a source pixel, as at a third of the size.
+    # If each output pixel is a source pixel, as at a third of the size: its rows and columns.
+    picks: tuple[slice | np.ndarray, slice | np.ndarray] | None
     averages: bool  # Each is OpenCV's mean of four, as at a half or a quarter.
 
 
@@ -69,13 +70,15 @@ def _plan(source: tuple[int, ...], height: int, width: int, opencv: bool) -> _Pl
     row_taps, column_taps = (2 if axis["weights"][:, 1].any() else 1 for axis in (rows, columns))
     source_rows = np.unique(rows["cells"][:, :row_taps])
     kind = np.int32 if opencv else np.float32
+    places = np.searchsorted(source_rows, rows["cells"].T[:row_taps])
+    cells = columns["cells"].T[:column_taps].astype(np.intp, order="C")
     return _Plan(
-        source_rows=source_rows,
-        rows=np.searchsorted(source_rows, rows["cells"].T[:row_taps]),
-        columns=columns["cells"].T[:column_taps].astype(np.intp, order="C"),
+        source_rows=Rows(source_rows),
+        rows=places,
+        columns=cells,
         row_weights=rows["weights"].T[:row_taps, :, None].astype(kind, order="C"),
         column_weights=columns["weights"].T[:column_taps].astype(kind).repeat(4, axis=1),
-        picks=row_taps == column_taps == 1,
+        picks=(as_slice(places[0]), as_slice(cells[0])) if row_taps == column_taps == 1 else None,
         averages=all((axis["weights"] == _FIXED_ONE / 2).all() for axis in (rows, columns)),
     )
 
@@ -91,11 +94,11 @@ def resize_by_taps(image: Pixels, height: int, width: int, opencv: bool) -> np.n
     if isinstance(image, YuvImage):
         bgrx = image.bgrx_rows(plan.source_rows)
     else:
-        bgrx = add_spare_byte(image[plan.source_rows])
+        bgrx = add_spare_byte(image[plan.source_rows.indices])
     pixels = bgrx.view(np.uint32)[..., 0]
     kind = np.uint8 if opencv else np.float32
     if plan.picks:
-        picked = pixels[as_slice(plan.rows[0])][:, as_slice(plan.columns[0])]
+        picked = pixels[plan.picks[0]][:, plan.picks[1]]
         resized = np.ascontiguousarray(picked).view(np.uint8).astype(kind, copy=False)
     else:
         resized = np.empty((height, width * 4), kind)

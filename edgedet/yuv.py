@@ -30,6 +30,20 @@ _BLOCK = 16  # Pixels. With PyAV 17, FFmpeg may leave a row's last, partial bloc
 _converters = threading.local()  # Setting one up costs more than using it, and none may be shared.
 
 
+class Rows:
+    """Some rows of an image, and the fastest way to pick them from its planes.
+
+    Attributes:
+        alternate: For every other row from the first, and from the second, where their luma and
+            their colour are. At the usual ratios these are evenly spaced. An odd last row repeats.
+    """
+
+    def __init__(self, indices: np.ndarray) -> None:
+        self.indices = indices
+        even = np.append(indices, indices[-1]) if len(indices) % 2 else indices
+        self.alternate = [(as_slice(rows), as_slice(rows // 2)) for rows in (even[::2], even[1::2])]
+
+
 class YuvImage:
     """An 8-bit I420 or NV12 frame with even sides. It stands for the BGR image of `to_bgr`.
 
@@ -78,19 +92,17 @@ class YuvImage:
         with self._converting:
             return np.ascontiguousarray(convert(self.frame, "bgr24").to_ndarray())
 
-    def bgrx_rows(self, rows: np.ndarray) -> np.ndarray:
+    def bgrx_rows(self, rows: Rows) -> np.ndarray:
         """Convert only the given rows of `to_bgr`, to (len(rows), W, 4) uint8 with a spare byte."""
+        count, width = len(rows.indices), self.shape[1]
         # In 4:2:2 each row has its own colour. FFmpeg's fast path needs an even number of them.
-        even = np.append(rows, rows[-1]) if len(rows) % 2 else rows
-        width = self.shape[1]
-        frame = self._blank(len(even), width + -width % _BLOCK, "yuv422p")
+        frame = self._blank(count + count % 2, width + -width % _BLOCK, "yuv422p")
         targets = _planes(frame)
-        for parity in (0, 1):  # At the usual ratios, every other row is evenly spaced.
-            luma, colour = as_slice(even[parity::2]), as_slice(even[parity::2] // 2)
+        for parity, (luma, colour) in enumerate(rows.alternate):
             wanted = (luma, colour, colour)
             for target, plane, indices in zip(targets, self.planes, wanted, strict=True):
                 target[parity::2, : plane.shape[1]] = plane[indices]
-        return convert(frame, "bgra").to_ndarray()[: len(rows), :width]
+        return convert(frame, "bgra").to_ndarray()[:count, :width]
 
     def from_bgr(self, color: Sequence[int]) -> tuple[int, int, int]:
         """Return the Y, U and V that show a BGR colour in this image."""
