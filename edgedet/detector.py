@@ -70,6 +70,7 @@ class Detector:
             x86 if it is installed and can run the file. By default $EDGEDET_BACKEND, or "auto".
         tile: Detect in overlapping tiles too, to find small objects in large images. True chooses
             their size from the model's scale. Or give their side, or (height, width), in pixels.
+        exact_int8: Round an INT8 file as a plan would, even if ONNX Runtime is faster without.
 
     Attributes:
         tile: The tiles' height and width in pixels of the source, or None.
@@ -86,6 +87,7 @@ class Detector:
         threads: int | None = None,
         backend: str | None = None,
         tile: Tile = False,
+        exact_int8: bool = False,
     ) -> None:
         read_tile(tile)
         read_thresholds(score_thr)
@@ -110,7 +112,7 @@ class Detector:
         if self.score_thr is not None:  # Weak pieces of an object help to make its box whole.
             spec = _with_threshold(spec, self.score_thr * (WEAKEST_PIECE if self.tile else 1))
         self.backend = _open_backend(
-            self.path, spec, device, _stream_handle(stream), threads, backend
+            self.path, spec, device, _stream_handle(stream), threads, backend, exact_int8
         )
         self._lanes = Lanes(self.backend)
 
@@ -292,7 +294,9 @@ def _chosen_backend(argument: str | None) -> str:
     return name
 
 
-def _open_onnx(path: Path, spec: ModelSpec, threads: int | None, backend: str) -> Backend:
+def _open_onnx(
+    path: Path, spec: ModelSpec, threads: int | None, backend: str, exact_int8: bool
+) -> Backend:
     if backend == "openvino" and not (is_x86() and openvino_installed()):
         raise EdgedetError(
             "The back end 'openvino' needs an x86 CPU and OpenVINO.\n"
@@ -309,7 +313,7 @@ def _open_onnx(path: Path, spec: ModelSpec, threads: int | None, backend: str) -
             log.debug("%s", problem)  # The back end's name shows what runs instead.
     from edgedet.runtime.onnx_runtime import OnnxBackend
 
-    return OnnxBackend(path, spec, threads=threads)
+    return OnnxBackend(path, spec, threads=threads, exact_int8=exact_int8)
 
 
 def _open_backend(
@@ -319,6 +323,7 @@ def _open_backend(
     stream: int | None,
     threads: int | None,
     backend: str,
+    exact_int8: bool,
 ) -> Backend:
     kind = model_kind(path)
     device, gpu_index = parse_device(device)
@@ -335,7 +340,7 @@ def _open_backend(
                 f"{path} is an ONNX file, which runs on the CPU.\n"
                 "For a GPU, make a plan from it with `edgedet build`."
             )
-        return _open_onnx(path, spec, threads, backend)
+        return _open_onnx(path, spec, threads, backend, exact_int8)
 
     try:
         import torch

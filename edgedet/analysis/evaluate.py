@@ -74,7 +74,7 @@ def evaluate(
             raise EdgedetError(
                 f"The size and settings of {model} are fixed. Give them to `edgedet export`."
             )
-        with Detector(model, device=device, tile=tile) as detector:
+        with Detector(model, device=device, tile=tile, exact_int8=True) as detector:
             proposals, holdout = detector.spec.family == "RPN", detector.spec.holdout
             return score(detector.batch, detector.classes, proposals, holdout)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx import NodeProto
 
 from edgedet.graph.edit import GraphIndex, attributes
@@ -22,6 +23,12 @@ def selected_inputs(node: NodeProto) -> list[str]:
     is_nearest = node.op_type == "Resize" and attributes(node).get("mode", b"nearest") == b"nearest"
     is_pool = node.op_type == "MaxPool" and len(node.output) == 1
     return [node.input[0]] if is_nearest or is_pool or node.op_type in ("Split", "Slice") else []
+
+
+def grouped_weight(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
+    """View a weight as (groups, outputs, inputs, kernel). Axes 0 and 2 are its input channels."""
+    groups = attributes(layer).get("group", 1)
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
 def rounding_step(index: GraphIndex, tensor: str) -> float:

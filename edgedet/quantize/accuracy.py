@@ -113,7 +113,10 @@ class AccuracyMeter:
             spec = replace(spec, decode=replace(spec.decode, selection=rules))
         self._trial_file.write_bytes(with_spec(copy_model(model), spec).SerializeToString())
         # Always this back end, so that a table does not depend on which extras are installed.
-        with Detector(self._trial_file, backend="onnxruntime") as detector, progress_bar() as bar:
+        with (
+            Detector(self._trial_file, backend="onnxruntime", exact_int8=True) as detector,
+            progress_bar() as bar,
+        ):
             images, count = read_all(self._images), len(self._images)
             return detector.batch(bar.track(images, count, description="Measuring accuracy"))
 

@@ -15,8 +15,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex
-from edgedet.graph.patterns import swish_of
-from edgedet.quantize.placement import Recipe, find_layers, grouped_weight
+from edgedet.graph.patterns import grouped_weight, swish_of
+from edgedet.quantize.placement import Recipe, find_layers
 
 Gains = Mapping[str, Sequence[int]]  # A layer's name -> log2 of each output channel's factor.
 

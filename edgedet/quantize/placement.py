@@ -19,7 +19,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
-from edgedet.graph.patterns import selected_inputs, silu_of
+from edgedet.graph.patterns import grouped_weight, selected_inputs, silu_of
 from edgedet.graph.regions import is_fp32
 
 LIMIT = 127  # The integer that the end of a range becomes.
@@ -207,12 +207,6 @@ def _residual(index: GraphIndex, node: NodeProto) -> tuple[NodeProto | None, int
         return None, 1
     other = 1 if add.input[0] == result else 0
     return (add, other) if add.input[other] in index.makers else (None, 1)
-
-
-def grouped_weight(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
-    """View a weight as (groups, outputs, inputs, kernel). Axes 0 and 2 are its input channels."""
-    groups = attributes(layer).get("group", 1)
-    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
 def int8_share(layers: list[QuantizableLayer], recipe: Recipe) -> float:

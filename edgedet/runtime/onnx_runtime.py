@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,7 @@ def open_session(
     threads: int | None = None,
     *,
     trace: Path | None = None,
+    unrounded: bool = False,
 ) -> InferenceSession:
     """Load an edgedet graph of any precision and NMS mode. `model` is not changed.
 
@@ -39,6 +41,7 @@ def open_session(
         spec: Describes `model`.
         threads: By default, one for each core that this process may use.
         trace: The start of the name of a file in which to record each node's time.
+        unrounded: Whether to run an INT8 graph in FP32, with only its weights rounded.
     """
     onnxruntime = load_onnxruntime()
     options = onnxruntime.SessionOptions()
@@ -55,11 +58,11 @@ def open_session(
         options.profile_file_prefix = str(trace)
     # The fallback would print to stdout, and try the same provider again.
     return onnxruntime.InferenceSession(
-        _runnable(model, spec), options, ["CPUExecutionProvider"], enable_fallback=False
+        _runnable(model, spec, unrounded), options, ["CPUExecutionProvider"], enable_fallback=False
     )
 
 
-def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
+def _runnable(model: ModelProto | Path, spec: ModelSpec, unrounded: bool) -> str | bytes:
     """Return the path or bytes of a graph that ONNX Runtime runs correctly on this CPU."""
     has_our_nodes = uses_plugins(spec)
     widen = spec.precision == "fp16" and fp16_is_wrong()
@@ -72,8 +75,9 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
     graph = onnx.load(model, format="protobuf") if isinstance(model, Path) else model
     if spec.precision == "int8":
         from edgedet.graph.cpu_int8 import for_cpu
+        from edgedet.graph.unrounded import without_rounding
 
-        graph = for_cpu(graph)
+        graph = without_rounding(graph) if unrounded else for_cpu(graph)
     elif widen:
         from edgedet.graph.half import to_float32
 
@@ -86,13 +90,23 @@ def _runnable(model: ModelProto | Path, spec: ModelSpec) -> str | bytes:
 
 
 class OnnxBackend(CpuBackend):
-    """Runs an ONNX file. `spec` and `threads` are as in `open_session`."""
+    """Runs an ONNX file. `spec` and `threads` are as in `open_session`.
 
-    def __init__(self, path: Path, spec: ModelSpec, *, threads: int | None = None) -> None:
+    Args:
+        exact_int8: If False, an INT8 model that is slower in integers runs in FP32.
+    """
+
+    def __init__(
+        self, path: Path, spec: ModelSpec, *, threads: int | None = None, exact_int8: bool = True
+    ) -> None:
         super().__init__(spec, f"ONNX Runtime {load_onnxruntime().__version__} on the CPU")
         self._path, self.threads = path, threads or default_threads()
         self._outputs = list(output_shapes(spec))
         self._inputs = list(input_shapes(spec))
+        with _explaining_failures(path):
+            self._unrounded = spec.precision == "int8" and not exact_int8 and _gains_nothing(path)
+        if self._unrounded:
+            self.name += ", in FP32"
         self._session = self._open(self.threads)
 
     @property
@@ -112,20 +126,14 @@ class OnnxBackend(CpuBackend):
         return lanes
 
     def _open(self, threads: int, trace: Path | None = None) -> InferenceSession:
-        try:
-            return open_session(self._path, self.spec, threads, trace=trace)
-        except Exception as problem:
-            if not _is_library_error(problem):
-                raise
-            raise failure(self._path, problem) from None
+        with _explaining_failures(self._path):
+            return open_session(
+                self._path, self.spec, threads, trace=trace, unrounded=self._unrounded
+            )
 
     def _forward(self) -> Sequence[np.ndarray]:
-        try:
+        with _explaining_failures(self._path):
             return self._session.run(self._outputs, self._feed)
-        except Exception as problem:
-            if not _is_library_error(problem):
-                raise
-            raise failure(self._path, problem) from None
 
     def time_layers(self, images: Sequence[np.ndarray], runs: int) -> list[LayerTime]:
         self._load(images)
@@ -151,7 +159,20 @@ class OnnxBackend(CpuBackend):
         super().close()
 
 
-def _is_library_error(problem: Exception) -> bool:
-    """ONNX Runtime's and protobuf's exceptions have no base class of their own."""
-    garbled = isinstance(problem, UnicodeDecodeError)  # The message quotes a damaged name.
-    return garbled or type(problem).__module__.startswith(("onnxruntime", "google.protobuf"))
+def _gains_nothing(path: Path) -> bool:
+    import onnx
+
+    from edgedet.graph.unrounded import is_slow_in_integers
+
+    return is_slow_in_integers(onnx.load(path, format="protobuf"))
+
+
+@contextmanager
+def _explaining_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as problem:  # Neither library's exceptions have a base class of their own.
+        garbled = isinstance(problem, UnicodeDecodeError)  # The message quotes a damaged name.
+        if garbled or type(problem).__module__.startswith(("onnxruntime", "google.protobuf")):
+            raise failure(path, problem) from None
+        raise

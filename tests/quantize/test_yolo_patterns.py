@@ -10,11 +10,13 @@ import pytest
 from onnx import TensorProto, helper
 from support.yolo_like import IN_FLOAT, SPEC, yolo_like_graph
 
+from edgedet import Detector
 from edgedet.cli.main import main
-from edgedet.graph import fitted_silu, openvino_int8
+from edgedet.graph import fitted_silu, openvino_int8, unrounded
 from edgedet.graph.cpu_int8 import for_cpu
 from edgedet.graph.edit import GraphEditor, GraphIndex
 from edgedet.graph.half import to_float32
+from edgedet.graph.nodes import with_spec
 from edgedet.graph.patterns import selected_inputs, silu_of
 from edgedet.graph.writer import GraphWriter
 from edgedet.media.images import write_image
@@ -123,6 +125,44 @@ def test_the_cpu_form_equals_the_qdq_graph_and_moves_bytes(recipe):
     integer = for_cpu(model)
     assert error(integer, run(to_float32(model)), optimise=True) < 2e-3
     assert kinds(integer).count("DequantizeLinear") == 3  # The stem, the depthwise, the skip.
+
+
+def test_without_rounding_it_is_the_float_graph_again(recipe):
+    model = to_int8(GRAPH, SPEC, recipe)
+    plain = unrounded.without_rounding(model)
+    assert kinds(model).count("Mul") > kinds(GRAPH).count("Mul")  # It has gains.
+    assert sorted(set(kinds(plain)) - {"Cast", "Identity"}) == sorted(
+        set(kinds(GRAPH)) - {"Identity"}
+    )
+    assert kinds(plain).count("Mul") == kinds(GRAPH).count("Mul")
+    assert error(plain, run(GRAPH)) < 0.8 * error(to_float32(model), run(GRAPH))
+
+
+def test_only_many_depthwise_swishes_are_slow_in_integers(recipe, monkeypatch):
+    model = to_int8(GRAPH, SPEC, recipe)
+    sizes = {layer.name: np.prod(GraphIndex(GRAPH).shape(layer.name)) for layer in LAYERS}
+    share = sizes["depthwise"] / sum(sizes.values())
+    for factor in (0.99, 1.01):
+        monkeypatch.setattr(unrounded, "_MOST_DETOURS", share * factor)
+        assert unrounded.is_slow_in_integers(model) == (factor < 1)
+
+
+def test_a_detector_leaves_out_slow_rounding_unless_it_must_be_exact(recipe, tmp_path, monkeypatch):
+    model = with_spec(to_int8(GRAPH, SPEC, recipe), replace(SPEC, precision="int8"))
+    onnx.save(model, tmp_path / "int8.onnx")
+
+    def logits(**options):
+        with Detector(tmp_path / "int8.onnx", backend="onnxruntime", **options) as opened:
+            found = opened.backend.run_network([probe_image(32, 48, 1)])[0]
+            return found, opened.backend.name.endswith("in FP32")
+
+    monkeypatch.setattr(unrounded, "_MOST_DETOURS", 1)
+    rounded, _ = logits()
+    monkeypatch.setattr(unrounded, "_MOST_DETOURS", 0)
+    (exact, exact_is_float), (fast, fast_is_float) = logits(exact_int8=True), logits()
+    assert fast_is_float and not exact_is_float
+    np.testing.assert_array_equal(exact, rounded)
+    assert np.abs(fast - run(GRAPH)).mean() < 0.8 * np.abs(exact - run(GRAPH)).mean()
 
 
 def test_the_openvino_form_stays_within_the_rounding(recipe):
