@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cv2
 import onnx
@@ -27,6 +28,7 @@ from edgedet.export.network import tracing
 from edgedet.graph.half import to_float32
 from edgedet.models.checkpoint import load_model
 from edgedet.openvino_setup import load_openvino
+from edgedet.resize import resize, resize_by_taps
 from edgedet.runtime.letterbox import letterbox
 
 _SCENE_SIZE = (256, 448)
@@ -141,19 +143,21 @@ def small_int8(bench: Bench) -> Iterator[Row]:
     with bench.open(files[0], "openvino") as ours:
         preprocess = ours.spec.preprocess
         letterbox(frames[0], preprocess, request.get_tensor("images").data[0])
-        ours_ms, peer_ms = bench.time(
-            ours, lambda _: request.infer(share_outputs=True), inputs=frames
-        )
         outputs = [torch.from_numpy(output) for output in request.infer().to_tuple()]
         decode = StockPipeline(ours.spec, lambda _: outputs, bench.device).decode
         expected = decode(outputs, preprocess.geometry(*FRAME_SIZE))
-        yield Row(
-            name="nano INT8: frame to boxes / OpenVINO's bare network",
-            ours_ms=ours_ms,
-            peer_ms=peer_ms,
-            target=(">=", 1 / 1.25),
-            **compared([(expected, ours(frames[0]))], ours, "int8"),
-        )
+        for install, resizer in (("with", resize), ("without", resize_by_taps)):
+            with patch("edgedet.runtime.letterbox.resize", resizer):
+                ours_ms, peer_ms = bench.time(
+                    ours, lambda _: request.infer(share_outputs=True), inputs=frames
+                )
+            yield Row(
+                name=f"nano INT8: frame to boxes, {install} OpenCV / OpenVINO's bare network",
+                ours_ms=ours_ms,
+                peer_ms=peer_ms,
+                target=(">=", 1 / 1.25),
+                **compared([(expected, ours(frames[0]))], ours, "int8"),
+            )
 
 
 def int8_against_torchvision(bench: Bench) -> Iterator[Row]:

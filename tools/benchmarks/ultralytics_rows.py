@@ -217,8 +217,8 @@ def small_preset(bench: Bench) -> Iterator[Row]:
     """
     with ExitStack() as stack:
         contest = Contest(bench, stack)
-    frames = [frame.image for frame in sample_frames(contest.video, 4)]
-    files = bench.export("small", "onnx", "fp32"), contest.our_file("fp32")
+        frames = [frame.image for frame in sample_frames(contest.video, 4)]
+        files = bench.export("small", "onnx", "fp32"), contest.our_file("fp32")
     for backend in ("onnxruntime", "openvino"):
         # Each one's seeded weights were fitted to frames of its own, and go wild on others.
         options: dict[str, Any] = {"threads": bench.threads, "backend": backend}
