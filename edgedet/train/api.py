@@ -113,6 +113,8 @@ def train(
 
         if processes.device.type == "cpu":
             stack.enter_context(keep_freed_memory())
+        if processes.first:  # Before the teacher, which takes minutes.
+            console.print(summary_table(dataset))
         lesson = processes.from_first(lambda: _lesson(config, model, dataset.train, processes))
         steps = config.loop.length * (order.steps_per_epoch if config.loop.by_epoch else 1)
         schedule = Schedule(config.schedulers, order.steps_per_epoch, steps)
@@ -210,7 +212,6 @@ def _workers(config: TrainConfig, processes: Processes, maker: BatchMaker) -> in
 def _print_plan(dataset: Dataset, origin: str, run: Trainer, order: DataOrder) -> None:
     config, schedule = run.learner.model.config, run.schedule
     height, width = config.input.size
-    console.print(summary_table(dataset))
     console.print(describe_anchor_fit(config, dataset.train))
     rules = config.second.test if config.second else config.test
     limit, fullest = rules.to_spec().max_per_img, most_boxes(dataset.train)
