@@ -25,6 +25,7 @@ from edgedet.formats import foreign
 from edgedet.formats.foreign import Description, ImportOptions, Layout
 from edgedet.formats.model_file import damaged
 from edgedet.formats.names import COCO, COCO_BY_ID, choose_columns, column_names, rest_columns
+from edgedet.graph.channel_copies import with_fewer_copies
 from edgedet.graph.cures import cure
 from edgedet.graph.layouts.find import find_head
 from edgedet.graph.layouts.focus import fuse_focus
@@ -119,7 +120,8 @@ def write_converted(path: Path, target: Path) -> None:
     """Convert a file that describes itself to FP32, and write it once it passes its check."""
     made = convert(path, ImportOptions())
     with atomic_write(target) as temporary:
-        temporary.write_bytes(with_spec(made.graph, made.spec).SerializeToString())
+        graph = with_fewer_copies(made.graph)
+        temporary.write_bytes(with_spec(graph, made.spec).SerializeToString())
         try:
             check_parity(made.reference, made.spec, partial(run_onnx, temporary))
         except ParityError as problem:

@@ -16,6 +16,7 @@ from edgedet.errors import EdgedetError
 from edgedet.export.check import check_file, graph_peaks, require_half_range
 from edgedet.files import PathLike, atomic_write, require_output
 from edgedet.formats.result import ModelResult
+from edgedet.graph.channel_copies import with_fewer_copies
 from edgedet.graph.edit import GraphIndex
 from edgedet.graph.half import to_half
 from edgedet.graph.nodes import with_nms, with_opset, with_spec
@@ -86,6 +87,8 @@ def export_graph(
             graph = to_int8(graph, spec, recipe)
         elif precision == "fp16":
             graph = to_half(graph, finished_boxes=spec.decode.boxes == "finished")
+        else:
+            graph = with_fewer_copies(graph)
         spec = replace(spec, precision=precision)
         temporary.write_bytes(with_nms(with_spec(graph, spec), nms).SerializeToString())
         notes.append(check_file(temporary, precision, reference, run_onnx))

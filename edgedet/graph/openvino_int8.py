@@ -23,7 +23,7 @@ from edgedet.graph.patterns import never_negative, rounding_step, selected_input
 def for_openvino(model: ModelProto) -> ModelProto:
     """Return a copy of a Q/DQ graph, with FP32 in place of FP16."""
     unsigned = _with_unsigned_activations(to_float32(model))
-    return _with_fewer_copies(_without_repeated_rounding(with_fitted_silus(unsigned)))
+    return _with_whole_concats(_without_repeated_rounding(with_fitted_silus(unsigned)))
 
 
 def reverse_input_channels(model: ModelProto) -> bool:
@@ -65,7 +65,7 @@ def _without_repeated_rounding(model: ModelProto) -> ModelProto:
     return op.finish()
 
 
-def _with_fewer_copies(model: ModelProto) -> ModelProto:
+def _with_whole_concats(model: ModelProto) -> ModelProto:
     """Let a Concat of all a Split's parts read the whole, and slice only what others read.
 
     With channels last, each part is copied pixel by pixel, both out of a tensor and into one.
