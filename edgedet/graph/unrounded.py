@@ -11,6 +11,7 @@ import math
 import numpy as np
 from onnx import ModelProto, NodeProto
 
+from edgedet.graph.channel_copies import with_fewer_copies
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.half import to_float32
 from edgedet.graph.patterns import grouped_weight, swish_of
@@ -34,7 +35,7 @@ def is_slow_in_integers(model: ModelProto) -> bool:
 
 
 def without_rounding(model: ModelProto) -> ModelProto:
-    """Return an FP32 copy of a Q/DQ graph. Its weights keep their rounded values."""
+    """Return a Q/DQ graph in the form of an FP32 export, but with its rounded weights."""
     op = GraphEditor(to_float32(model), "unrounded/")
     index = op.index
     for node in op.model.graph.node:
@@ -48,7 +49,7 @@ def without_rounding(model: ModelProto) -> ModelProto:
                 weight = (grouped * gains).reshape(weight.shape)
             inputs[1] = op.constant(weight)
         op.keep(node, inputs)
-    return op.finish()
+    return with_fewer_copies(op.finish())
 
 
 def _before_rounding(index: GraphIndex, tensor: str) -> str:

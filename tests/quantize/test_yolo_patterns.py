@@ -1,5 +1,6 @@
 """INT8 through SiLU, Concat, Split and the like, with attention and box decoding left in float."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.yolo_like import IN_FLOAT, SPEC, yolo_like_graph
 from edgedet import Detector
 from edgedet.cli.main import main
 from edgedet.graph import fitted_silu, openvino_int8, unrounded
+from edgedet.graph.channel_copies import with_fewer_copies
 from edgedet.graph.cpu_int8 import for_cpu
 from edgedet.graph.edit import GraphEditor, GraphIndex
 from edgedet.graph.half import to_float32
@@ -131,10 +133,8 @@ def test_without_rounding_it_is_the_float_graph_again(recipe):
     model = to_int8(GRAPH, SPEC, recipe)
     plain = unrounded.without_rounding(model)
     assert kinds(model).count("Mul") > kinds(GRAPH).count("Mul")  # It has gains.
-    assert sorted(set(kinds(plain)) - {"Cast", "Identity"}) == sorted(
-        set(kinds(GRAPH)) - {"Identity"}
-    )
-    assert kinds(plain).count("Mul") == kinds(GRAPH).count("Mul")
+    ours, exported = (Counter(kinds(graph)) for graph in (plain, with_fewer_copies(GRAPH)))
+    assert set(ours - exported) | set(exported - ours) <= {"Identity"}
     assert error(plain, run(GRAPH)) < 0.8 * error(to_float32(model), run(GRAPH))
 
 
