@@ -145,6 +145,8 @@ def write_image(path: PathLike, image: np.ndarray) -> None:
     name = writable_format(Path(path).suffix.lower())
     if name is None:
         raise EdgedetError(f"Cannot write {path} in that format. End the name with .png or .jpg.")
+    if image.dtype != np.uint8 or image.shape[2:] != (3,) or 0 in image.shape:
+        raise EdgedetError(f"An image must be (H, W, 3) uint8, not {image.shape} {image.dtype}.")
     size = image.shape[1], image.shape[0]
     picture = Image.frombytes("RGB", size, np.ascontiguousarray(image).data, "raw", "BGR")
     with atomic_write(path) as temporary:

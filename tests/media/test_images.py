@@ -158,6 +158,13 @@ def test_writing():
         write_image("a.xyz", BGR)
 
 
+@pytest.mark.parametrize("image", [BGR / 255, BGR[..., 0], BGR[:0], np.dstack([BGR, BGR[..., 0]])])
+def test_only_bgr_bytes_are_written(image):
+    with pytest.raises(EdgedetError, match=r"must be \(H, W, 3\) uint8"):
+        write_image("a.png", image)
+    assert not Path("a.png").exists()
+
+
 def test_a_jpeg_without_its_end_marker_is_whole():
     for seed in range(20):
         noise = np.random.default_rng(seed).integers(0, 256, (40, 56, 3), np.uint8)
