@@ -20,7 +20,6 @@ from unittest.mock import patch
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
-from PIL import Image
 
 import edgedet
 from benchmarks.bench import Bench
@@ -153,7 +152,7 @@ def _sources(bench: Bench, work: Workload) -> tuple[list[Path], int]:
         for copy in copies:
             shutil.copyfile(first, copy)
         return [first, *copies], each * work.sources
-    folder = bench.folder / f"images-{work.size}"
+    folder = bench.folder / f"images-{work.size}-{each}"
     if not folder.exists():
         folder.mkdir()
         for index, frame in enumerate(sample_frames(clip(bench, size, each), each)):
@@ -162,8 +161,9 @@ def _sources(bench: Bench, work: Workload) -> tuple[list[Path], int]:
 
 
 def _decode(sources: list[Path]) -> None:
-    """Decode videos on all cores, and images on one, with no conversion."""
+    """Decode videos on all cores, and images on one. Only images become BGR."""
     import av
+    import simplejpeg
 
     for source in sources:
         if source.suffix == ".mp4":
@@ -173,5 +173,4 @@ def _decode(sources: list[Path]) -> None:
                     pass
         else:
             for file in source.iterdir() if source.is_dir() else [source]:
-                with Image.open(file) as image:
-                    image.load()
+                simplejpeg.decode_jpeg(file.read_bytes(), "BGR")
