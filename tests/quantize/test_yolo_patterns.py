@@ -205,7 +205,7 @@ def rounded(op, tensor, step, name=""):
 
 
 def test_the_fitted_silu_keeps_its_stated_error():
-    x = np.r_[np.linspace(-30, 30, 60_001), -6e4, -300, 100].astype(np.float32)
+    x = np.r_[np.linspace(-30, 30, 60_001), -6e4, -300, 100, 1e3].astype(np.float32)
     op = GraphEditor(graph_of(GraphWriter(""), x.shape))
     op("Div", *fitted_silu._fraction(op, "x"), name="y")
     assert np.abs(run(op.finish(), {"x": x}) - exact_silu(x)).max() <= fitted_silu.SILU_ERROR
@@ -231,6 +231,16 @@ def test_a_fitted_silu_rounds_and_saturates_as_int8_does(residual, step, library
     steps = ((exact_silu(x * gains[:, None, None]) + residual * x) / step).clip(-128, 127)
     assert np.abs(found / step - steps).max() <= 0.5 + fitted_silu.SILU_ERROR / step
     assert steps.max() == 127
+
+
+@pytest.mark.parametrize(("gain", "stays_exact"), [(32.0, False), (64.0, True)])
+def test_a_silu_stays_exact_where_a_gain_would_magnify_its_error(gain, stays_exact):
+    op = GraphWriter("")
+    summed = op("Conv", rounded(op, "x", 1), np.eye(2)[..., None, None])
+    silu = op("Mul", summed, op("Sigmoid", summed))
+    rounded(op, op("Mul", silu, np.reshape([1, gain], (1, 2, 1, 1))), 0.03, name="y")
+    fast = openvino_int8.for_openvino(graph_of(op, [1, 2, 4, 4]))
+    assert ("Sigmoid" in kinds(fast)) == stays_exact
 
 
 def test_in_openvino_a_relu_starts_from_0_and_still_stops_at_127():
