@@ -7,13 +7,12 @@ an enlarged map computes each result four times. YOLO26n takes 8% less time with
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from onnx import ModelProto, NodeProto, TensorProto
 
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
-from edgedet.graph.patterns import selected_inputs, silu_of
+from edgedet.graph.patterns import channel_ranges, on_channels, selected_inputs, silu_of
 
 
 def with_fewer_copies(model: ModelProto) -> ModelProto:
@@ -33,10 +32,10 @@ def _split_convolutions(model: ModelProto) -> ModelProto:
     for node in model.graph.node:
         is_split = node.op_type == "Split" and index.only_reader(node.input[0], "Split")
         conv = before_silu.get(node.input[0]) if is_split else None
-        if conv is None or not _on_channels(index, node, node.output):
+        if conv is None or not on_channels(index, node, node.output):
             op.keep(node)
             continue
-        for number, (part, channels) in enumerate(_channel_ranges(index, node.output)):
+        for number, (part, channels) in enumerate(channel_ranges(index, node.output)):
             weights = [index.array(name)[channels] for name in conv.input[1:] if name]
             label = f"{conv.name or conv.output[0]}.part{number}"
             summed = op("Conv", conv.input[0], *weights, label=label, **attributes(conv))
@@ -53,13 +52,13 @@ def _convolve_before_enlarging(model: ModelProto) -> ModelProto:
         concat = index.made_by(node.input[0], "Concat") if _is_pointwise(index, node) else None
         if not (
             concat
-            and _on_channels(index, concat, concat.input)
+            and on_channels(index, concat, concat.input)
             and any(_enlargement(index, part) for part in concat.input)
         ):
             op.keep(node)
             continue
         terms: list[str] = []
-        for part, channels in _channel_ranges(index, concat.input):
+        for part, channels in channel_ranges(index, concat.input):
             weight, bias = index.array(node.input[1])[:, channels], [] if terms else node.input[2:]
             resize = _enlargement(index, part)
             label = f"{node.name or node.output[0]}.part{len(terms)}"
@@ -83,19 +82,6 @@ def _is_pointwise(index: GraphIndex, node: NodeProto) -> bool:
         return False
     settings = attributes(node)
     return not any(settings.get("pads", ())) and math.prod(settings.get("strides", ())) == 1
-
-
-def _on_channels(index: GraphIndex, node: NodeProto, parts: Sequence[str]) -> bool:
-    """Whether a Split or Concat has several parts, which are known ranges of a map's channels."""
-    are_maps = all(len(shape) == 4 and all(shape) for shape in map(index.shape, parts))
-    return attributes(node).get("axis") == 1 and len(parts) > 1 and are_maps
-
-
-def _channel_ranges(index: GraphIndex, parts: Sequence[str]) -> Iterator[tuple[str, slice]]:
-    end = 0
-    for part in parts:
-        start, end = end, end + index.shape(part)[1]
-        yield part, slice(start, end)
 
 
 def _enlargement(index: GraphIndex, tensor: str) -> NodeProto | None:

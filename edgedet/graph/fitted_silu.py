@@ -16,7 +16,7 @@ from edgedet.graph.patterns import rounding_step, silu_of
 # each of _TERMS square the value and add the term. The last term makes it 1 from _END on.
 _SLOPE, _END = 0.0522993970, 12.3806092433
 _TERMS = (0.3007832020, 0.7608792403, -0.6351539269, -0.0032931169, 0.9999775071)
-SILU_ERROR = 8e-5  # The most by which the result is wrong, for any x.
+SILU_ERROR = 8e-5  # The most by which it is wrong, up to x = 1000. Then FP32 is coarser.
 _FINEST_STEP = 10 * SILU_ERROR  # Before a finer rounding than this, a SiLU stays exact.
 _LOWEST_SILU = -0.279
 _TOP_STEP = 127  # Of int8.
@@ -35,16 +35,15 @@ def with_fitted_silus(model: ModelProto) -> ModelProto:
         and _step_after(index, result) >= _FINEST_STEP
     }
     for node in model.graph.node:
+        rounded = node.input[0] if node.op_type == "QuantizeLinear" else ""
+        add = index.made_by(rounded, "Add")
         if node.output[0] in before_silu:
             op("Div", *_fraction(op, before_silu[node.output[0]]), name=node.output[0])
-        elif node.op_type == "QuantizeLinear" and node.input[0] in before_silu:
-            _write_rounded(op, before_silu[node.input[0]], node)
-        elif node.op_type == "QuantizeLinear" and (add := index.made_by(node.input[0], "Add")):
-            other, silu = sorted(add.input, key=before_silu.__contains__)
-            if silu in before_silu:
-                _write_rounded_sum(op, before_silu[silu], other, node)
-            else:
-                op.keep(node)
+        elif rounded in before_silu:
+            _write_rounded(op, before_silu[rounded], node)
+        elif add and any(name in before_silu for name in add.input):
+            other, silu = add.input if add.input[1] in before_silu else add.input[::-1]
+            _write_rounded_sum(op, before_silu[silu], other, node)
         else:
             op.keep(node)
     return op.finish()

@@ -1,15 +1,13 @@
 """Restates a Q/DQ graph, written for TensorRT, in the form that OpenVINO runs fastest.
 
-Three things change. A Q/DQ pair that only repeats a rounding goes, as OpenVINO would compute it. A
-SiLU whose result is about to be rounded becomes a short formula. And activations become uint8,
-which holds the same numbers: around 128, or from 0 after a ReLU, which spares the next convolution
-a correction. Left to make that change itself, OpenVINO 2026.5 computes a Conv after a Concat of
-Split parts wrongly.
+Four things change. A Q/DQ pair that only repeats a rounding goes, as OpenVINO would compute it. A
+SiLU whose result is about to be rounded becomes a short formula. A Concat of a Split's parts reads
+the whole. And activations become uint8, which holds the same numbers: around 128, or from 0 after a
+ReLU, which spares the next convolution a correction. Left to make that change itself, OpenVINO
+2026.5 computes a Conv after a Concat of Split parts wrongly.
 """
 
 from __future__ import annotations
-
-from itertools import pairwise
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
@@ -17,7 +15,13 @@ from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from edgedet.graph.edit import GraphEditor, GraphIndex, attributes
 from edgedet.graph.fitted_silu import with_fitted_silus
 from edgedet.graph.half import to_float32
-from edgedet.graph.patterns import never_negative, rounding_step, selected_inputs
+from edgedet.graph.patterns import (
+    channel_ranges,
+    never_negative,
+    on_channels,
+    rounding_step,
+    selected_inputs,
+)
 
 
 def for_openvino(model: ModelProto) -> ModelProto:
@@ -79,9 +83,8 @@ def _with_whole_concats(model: ModelProto) -> ModelProto:
             reader.op_type == "Concat" and _split_at_start(index, reader) is node
             for reader in index.readers[node.output[0]]
         ):
-            ends = np.cumsum([0, *(index.shape(part)[1] for part in node.output)]).tolist()
-            for part, (start, end) in zip(node.output, pairwise(ends), strict=True):
-                op("Slice", node.input[0], [start], [end], [1], name=part)
+            for part, channels in channel_ranges(index, node.output):
+                op("Slice", node.input[0], [channels.start], [channels.stop], [1], name=part)
         else:
             op.keep(node)
     return op.finish()
@@ -92,9 +95,8 @@ def _split_at_start(index: GraphIndex, concat: NodeProto) -> NodeProto | None:
     split = index.made_by(concat.input[0], "Split")
     if split is None or concat.input[: len(split.output)] != split.output[:]:
         return None
-    on_channels = attributes(split).get("axis") == attributes(concat)["axis"] == 1
-    is_known = all(len(shape) == 4 and shape[1] for shape in map(index.shape, split.output))
-    return split if on_channels and is_known and rounding_step(index, split.input[0]) else None
+    both_on_channels = all(on_channels(index, node, split.output) for node in (split, concat))
+    return split if both_on_channels and rounding_step(index, split.input[0]) else None
 
 
 def _with_unsigned_activations(model: ModelProto) -> ModelProto:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from onnx import NodeProto
 
@@ -23,6 +25,20 @@ def selected_inputs(node: NodeProto) -> list[str]:
     is_nearest = node.op_type == "Resize" and attributes(node).get("mode", b"nearest") == b"nearest"
     is_pool = node.op_type == "MaxPool" and len(node.output) == 1
     return [node.input[0]] if is_nearest or is_pool or node.op_type in ("Split", "Slice") else []
+
+
+def on_channels(index: GraphIndex, node: NodeProto, parts: Sequence[str]) -> bool:
+    """Whether a Split or Concat has several parts, which are known ranges of a map's channels."""
+    are_maps = all(len(shape) == 4 and all(shape) for shape in map(index.shape, parts))
+    return attributes(node).get("axis") == 1 and len(parts) > 1 and are_maps
+
+
+def channel_ranges(index: GraphIndex, parts: Sequence[str]) -> Iterator[tuple[str, slice]]:
+    """Yield each part of a Split or Concat, with its channels in the whole."""
+    end = 0
+    for part in parts:
+        start, end = end, end + index.shape(part)[1]
+        yield part, slice(start, end)
 
 
 def grouped_weight(layer: NodeProto, weight: np.ndarray) -> np.ndarray:
