@@ -31,7 +31,7 @@ from edgedet.spec import ModelSpec
 from edgedet.tiling.grid import Tile, read_tile, tile_size
 from edgedet.tiling.merge import WEAKEST_PIECE
 from edgedet.tiling.overlap import TiledOverlap
-from edgedet.yuv import YuvImage
+from edgedet.yuv import YuvImage, is_bgr
 
 if TYPE_CHECKING:
     from edgedet.media.inputs import Sources
@@ -398,7 +398,7 @@ def _as_array(image: Any, on_gpu: bool) -> Any:
             "An image must be a path or a (height, width, 3) uint8 BGR array, not a "
             f"{type(image).__name__}.\nFor several images, use Detector.batch."
         )
-    if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
+    if not is_bgr(shape, dtype):
         raise EdgedetError(
             f"An image must be (height, width, 3) uint8 BGR, not {shape} {dtype}. Convert it first."
         )

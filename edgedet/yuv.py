@@ -143,6 +143,11 @@ class YuvImage:
 Pixels: TypeAlias = np.ndarray | YuvImage
 
 
+def is_bgr(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether an array of this shape and type is an image: (H, W, 3) uint8, and not empty."""
+    return dtype == np.uint8 and shape[2:] == (3,) and 0 not in shape
+
+
 def as_bgr(pixels: Pixels) -> np.ndarray:
     """Return a BGR array as it is, and a `YuvImage` converted."""
     return pixels.to_bgr() if isinstance(pixels, YuvImage) else pixels

@@ -18,6 +18,7 @@ from PIL import ExifTags, Image
 
 from edgedet.errors import EdgedetError
 from edgedet.files import PathLike, atomic_write, require_file
+from edgedet.yuv import is_bgr
 
 # HEIC cannot be read. It is listed so that a folder of phone photos is reported, not passed over.
 IMAGE_SUFFIXES = frozenset(
@@ -145,12 +146,16 @@ def write_image(path: PathLike, image: np.ndarray) -> None:
     name = writable_format(Path(path).suffix.lower())
     if name is None:
         raise EdgedetError(f"Cannot write {path} in that format. End the name with .png or .jpg.")
-    if image.dtype != np.uint8 or image.shape[2:] != (3,) or 0 in image.shape:
+    if not is_bgr(image.shape, image.dtype):
         raise EdgedetError(f"An image must be (H, W, 3) uint8, not {image.shape} {image.dtype}.")
-    size = image.shape[1], image.shape[0]
-    picture = Image.frombytes("RGB", size, np.ascontiguousarray(image).data, "raw", "BGR")
     with atomic_write(path) as temporary:
-        picture.save(temporary, name, **_SAVING.get(name, {}))
+        to_pillow(image).save(temporary, name, **_SAVING.get(name, {}))
+
+
+def to_pillow(image: np.ndarray) -> Image.Image:
+    """Return a copy of a BGR image, as Pillow's RGB."""
+    size = image.shape[1], image.shape[0]
+    return Image.frombytes("RGB", size, np.ascontiguousarray(image).data, "raw", "BGR")
 
 
 def orient(image: np.ndarray, orientation: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from edgedet.files import PathLike
 from edgedet.media.frames import DEFAULT_FPS
 from edgedet.media.recording import Recording
 from edgedet.output_kinds import LIVE_VIDEO_TAG, Kind, mark_text
-from edgedet.yuv import BT601, FULL_RANGE, LIMITED_RANGE, Pixels, YuvImage, as_bgr
+from edgedet.yuv import BT601, FULL_RANGE, LIMITED_RANGE, Pixels, YuvImage, as_bgr, is_bgr
 
 FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".ts": "mpegts"}
 MAX_SIDE = 8192  # H.264's limit. Larger frames are scaled down.
@@ -82,7 +82,7 @@ class VideoWriter:
         """
         if self._file.closed:
             raise EdgedetError(f"The video {self._file.name} is closed. Open a new one.")
-        if image.dtype != np.uint8 or image.shape[2:] != (3,) or 0 in image.shape:
+        if not is_bgr(image.shape, image.dtype):
             raise EdgedetError(f"A frame must be (H, W, 3) uint8, not {image.shape} {image.dtype}.")
         time = self._next if time is None else time
         duration = duration or self._interval

@@ -11,6 +11,7 @@ from PIL import Image
 from edgedet.detections import NO_ID
 from edgedet.media.canvas import Canvas
 from edgedet.media.draw import add_detections
+from edgedet.media.images import to_pillow
 from edgedet.pipeline.protocols import Event, FrameResult
 from edgedet.tracking.counter import iso_time
 
@@ -22,9 +23,8 @@ _SHAPE_COLOR = (0, 200, 255)  # BGR
 
 def as_jpeg(image: np.ndarray, max_width: int) -> bytes:
     """Encode an (H, W, 3) uint8 BGR image, scaled down to `max_width` if it is wider."""
-    height, width = image.shape[:2]
-    picture = Image.frombytes("RGB", (width, height), image.tobytes(), "raw", "BGR")
-    picture.thumbnail((max_width, height), Image.Resampling.BILINEAR, reducing_gap=1.0)
+    picture = to_pillow(image)
+    picture.thumbnail((max_width, picture.height), Image.Resampling.BILINEAR, reducing_gap=1.0)
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=_QUALITY)
     return encoded.getvalue()
