@@ -29,8 +29,7 @@ def grid_anchors(levels: Sequence[Level]) -> np.ndarray:
 
 def apply_deltas(coder: Coder, anchors: np.ndarray, deltas: np.ndarray) -> np.ndarray:
     """Return the boxes that (N, 4) `deltas` make of `anchors`, not clipped."""
-    if (coder.stds, coder.means) != (Coder.stds, Coder.means):  # The defaults change nothing.
-        deltas = deltas * np.array(coder.stds, np.float32) + np.array(coder.means, np.float32)
+    deltas = deltas * np.array(coder.stds, np.float32) + np.array(coder.means, np.float32)
     low, high = anchors[:, :2], anchors[:, 2:]
     size = high - low
     shift = deltas[:, :2] * size

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -226,11 +225,7 @@ def small_preset(bench: Bench) -> Iterator[Row]:
             Detector(files[0], score_thr=SCORE_THR, **options) as small,
             Detector(files[1], score_thr=SCORE_THR, **options) as yolo,
         ):
-            ours_ms, peer_ms = bench.time(
-                lambda pair: small(pair[0]),
-                lambda pair: yolo(pair[1]),
-                inputs=list(product(bench.frames[:1], frames)),
-            )
+            ours_ms, peer_ms = bench.time(lambda _: small(bench.frames[0]), yolo, inputs=frames)
             sizes = {small.spec.preprocess.canvas, yolo.spec.preprocess.canvas}
             yield Row(
                 name=f"small / YOLO26n: frame to boxes, FP32, {small.backend.name}",
